@@ -1,0 +1,1 @@
+"""Benchmarks, folders of shapes and simulated scans."""
