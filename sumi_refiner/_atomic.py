@@ -1,0 +1,19 @@
+"""Writing a file so that it appears whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path beside `path`, with the same suffix, and rename it once the block succeeds."""
+    final = Path(path)
+    temporary = final.with_name(f".{uuid.uuid4().hex}.tmp{final.suffix}")
+    try:
+        yield temporary
+        temporary.replace(final)
+    finally:
+        temporary.unlink(missing_ok=True)
