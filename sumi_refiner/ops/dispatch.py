@@ -1,0 +1,126 @@
+"""The index searches as torch operators, which choose a back end when they run.
+
+A back end is a module that finds int64 indices and nothing else; `torch_backend` is their specification.
+To `torch.compile` each search is one opaque node with a known output shape.
+"""
+
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from sumi_refiner.ops.clouds import Batch
+
+BACKENDS = ("torch", "numba", "triton", "pytorch3d")
+
+
+@functools.cache
+def load_backend(name: str | None, device_type: str) -> ModuleType:
+    """Import the back end called `name`, or the fastest one installed for this kind of device."""
+    if name is None:
+        preferred = {"cpu": ["numba"], "cuda": ["triton", "pytorch3d"]}.get(device_type, [])
+        name = next(filter(importlib.util.find_spec, preferred), "torch")
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")
+    if name == "numba" and device_type != "cpu":
+        raise ValueError(f"the numba back end needs CPU tensors, got {device_type}")
+    return importlib.import_module(f"sumi_refiner.ops.{name}_backend")
+
+
+def _prepared(points: Tensor, lengths: Tensor | None) -> Batch:
+    """Give a back end contiguous points, and lengths that cannot lead it out of bounds."""
+    if lengths is not None:
+        rows = points.shape[1]
+        # Reading the values on any other device would make the host wait for it.
+        if lengths.is_cpu and not all(0 <= length <= rows for length in lengths.tolist()):
+            raise ValueError(f"lengths must be between 0 and the {rows} rows given, got {lengths.tolist()}")
+        lengths = lengths.clamp(0, rows)
+    return Batch(points.contiguous(), lengths)
+
+
+def _knn(
+    queries: Tensor,
+    query_lengths: Tensor | None,
+    points: Tensor,
+    point_lengths: Tensor | None,
+    k: int,
+    backend: str | None,
+) -> Tensor:
+    module = load_backend(backend, points.device.type)
+    return module.knn(_prepared(queries, query_lengths), _prepared(points, point_lengths), k)
+
+
+def _nearest_both_ways(
+    first: Tensor,
+    first_lengths: Tensor | None,
+    second: Tensor,
+    second_lengths: Tensor | None,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    module = load_backend(backend, first.device.type)
+    one, other = _prepared(first, first_lengths), _prepared(second, second_lengths)
+    if hasattr(module, "nearest_both_ways"):  # It can share work between the two directions.
+        return module.nearest_both_ways(one, other)
+    return module.knn(one, other, 1), module.knn(other, one, 1)
+
+
+def _farthest_points(points: Tensor, lengths: Tensor | None, count: int, backend: str | None) -> Tensor:
+    return load_backend(backend, points.device.type).farthest_points(_prepared(points, lengths), count)
+
+
+def _empty_neighbours(queries: Tensor, k: int) -> Tensor:
+    return queries.new_empty((*queries.shape[:2], k), dtype=torch.int64)
+
+
+# `torch.library.custom_op` would import all of torch._dynamo on first use, and costs more per call.
+_library = torch.library.Library("sumi_refiner", "DEF")
+for _schema, _kernel, _shape_function in [
+    (
+        "knn(Tensor queries, Tensor? query_lengths, Tensor points, Tensor? point_lengths, SymInt k, "
+        "str? backend) -> Tensor",
+        _knn,
+        lambda queries, _, points, __, k, backend: _empty_neighbours(queries, k),
+    ),
+    (
+        "nearest_both_ways(Tensor first, Tensor? first_lengths, Tensor second, Tensor? second_lengths, "
+        "str? backend) -> (Tensor, Tensor)",
+        _nearest_both_ways,
+        lambda first, _, second, __, backend: (_empty_neighbours(first, 1), _empty_neighbours(second, 1)),
+    ),
+    (
+        "farthest_points(Tensor points, Tensor? lengths, SymInt count, str? backend) -> Tensor",
+        _farthest_points,
+        lambda points, _, count, backend: points.new_empty((points.shape[0], count), dtype=torch.int64),
+    ),
+]:
+    _name = _library.define(_schema)
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sumi_refiner::{_name}", _shape_function, lib=_library)
+
+
+def find_knn(queries: Batch, points: Batch, k: int, backend: str | None) -> Tensor:
+    """Return the (B, N, k) rows of `points` that are nearest to each query."""
+    if k < 1:
+        raise ValueError(f"k must be at least 1, got {k}")
+    return torch.ops.sumi_refiner.knn.default(
+        queries.points.detach(), queries.lengths, points.points.detach(), points.lengths, k, backend
+    )
+
+
+def find_nearest_both_ways(first: Batch, second: Batch, backend: str | None) -> tuple[Tensor, Tensor]:
+    """Return the (B, N, 1) rows of `second` nearest to `first`, and the (B, M, 1) rows the other way."""
+    return torch.ops.sumi_refiner.nearest_both_ways.default(
+        first.points.detach(), first.lengths, second.points.detach(), second.lengths, backend
+    )
+
+
+def find_farthest_points(cloud: Batch, count: int, backend: str | None) -> Tensor:
+    """Return the (B, count) rows that farthest point sampling picks."""
+    if count < 1:
+        raise ValueError(f"count must be at least 1, got {count}")
+    return torch.ops.sumi_refiner.farthest_points.default(
+        cloud.points.detach(), cloud.lengths, count, backend
+    )

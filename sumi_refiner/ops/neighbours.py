@@ -1,0 +1,88 @@
+"""Nearest neighbours: a back end picks the pairs, and their distances are computed here."""
+
+import torch
+from torch import Tensor
+
+from sumi_refiner.ops.clouds import Batch, Cloud, checked_pair, gather_rows, real_rows
+from sumi_refiner.ops.dispatch import find_knn, find_nearest_both_ways
+
+
+def nearest(
+    queries: Cloud,
+    points: Cloud,
+    *,
+    query_lengths: Tensor | None = None,
+    point_lengths: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the (B, N) Euclidean distances and indices of each query's nearest point: `knn` with k = 1."""
+    distances, indices = knn(
+        queries, points, 1, query_lengths=query_lengths, point_lengths=point_lengths, backend=backend
+    )
+    return distances.squeeze(2), indices.squeeze(2)
+
+
+def knn(
+    queries: Cloud,
+    points: Cloud,
+    k: int,
+    *,
+    query_lengths: Tensor | None = None,
+    point_lengths: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Find the k nearest points of each query, exactly.
+
+    Args:
+        queries: (B, N, 3).
+        points: (B, M, 3). A cloud with fewer than k points repeats its farthest one.
+        k: Neighbours a query.
+        query_lengths: (B,) real rows of each cloud of queries. The rest get distance 0 and index 0.
+        point_lengths: (B,) real rows of each cloud of points. The rest are never chosen.
+        backend: One of `BACKENDS`; by default the fastest for the device.
+
+    Returns:
+        (B, N, k) Euclidean distances, ascending and differentiable, and (B, N, k) int64 indices; the lowest
+        index wins a tie. Distances to a cloud that is empty or has a non-finite coordinate are NaN.
+    """
+    source, searched = checked_pair(("queries", "points"), (queries, points), (query_lengths, point_lengths))
+    indices = find_knn(source, searched, k, backend)
+    return _pair_distances(source, searched, indices) + _nan_if_unusable(searched), indices
+
+
+def knn_indices(
+    queries: Cloud,
+    points: Cloud,
+    k: int,
+    *,
+    query_lengths: Tensor | None = None,
+    point_lengths: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Return only the (B, N, k) indices of `knn`. They lie in [0, M) whatever the input."""
+    source, searched = checked_pair(("queries", "points"), (queries, points), (query_lengths, point_lengths))
+    return find_knn(source, searched, k, backend)
+
+
+def distances_both_ways(first: Batch, second: Batch, backend: str | None) -> tuple[Tensor, Tensor]:
+    """Return the (B, N) distances from `first` to `second` and the (B, M) ones back, with 0 for padding."""
+    there, back = find_nearest_both_ways(first, second, backend)
+    return _pair_distances(first, second, there).squeeze(2), _pair_distances(second, first, back).squeeze(2)
+
+
+def _pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
+    """Return the (B, N, k) distances from each query to the points that `indices` names."""
+    offsets = gather_rows(points.points, indices) - queries.points.unsqueeze(2)
+    if queries.lengths is not None:
+        offsets = offsets.where(real_rows(*queries)[:, :, None, None], 0)
+    # Unlike the root of a sum of squares, the norm has a finite gradient (zero) at zero.
+    return torch.linalg.vector_norm(offsets, dim=3)
+
+
+def _nan_if_unusable(cloud: Batch) -> Tensor:
+    """Return (B, 1, 1) zeros, with NaN for a cloud that is empty or has a point that a search passes over."""
+    points = cloud.points.detach()
+    if cloud.lengths is None:
+        return points.sum((1, 2), keepdim=True) * 0
+    total = points.where(real_rows(points, cloud.lengths)[:, :, None], 0).sum((1, 2))
+    return (total / cloud.lengths * 0)[:, None, None]
