@@ -1,0 +1,63 @@
+"""The header lines and fixed-size rows that PLY and PCD files are both made of."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from sumi_refiner.io.cloud import check_whole, damaged, excerpt
+
+_LONGEST_HEADER = 2**20
+
+
+def header_lines(stream: BinaryIO) -> Iterator[list[str]]:
+    """Yield the lower-case words of each line that has any, until the caller has seen the header's end."""
+    while stream.tell() < _LONGEST_HEADER and (line := stream.readline(_LONGEST_HEADER)):
+        if words := line.decode("utf-8-sig", errors="replace").lower().split():
+            yield words
+    raise damaged("its header has no end")
+
+
+def whole_number(word: str) -> int:
+    if not (word.isascii() and word.isdigit() and len(word) < 19):
+        raise damaged(f"{excerpt(word)} stands where a count should")
+    return int(word)
+
+
+def take_bytes(stream: BinaryIO, size: int, count: int, what: str = "points") -> bytes:
+    """The next `count` items of `size` bytes."""
+    start = stream.tell()
+    check_whole(count, (stream.seek(0, 2) - start) // size, what)
+    stream.seek(start)
+    return stream.read(size * count)
+
+
+def text_lines(stream: BinaryIO, count: int) -> Iterator[bytes]:
+    """The next `count` lines that are not blank, or as many as there are."""
+    return islice(filter(bytes.strip, stream), count)
+
+
+def text_rows(stream: BinaryIO, count: int, width: int, what: str = "points") -> np.ndarray:
+    """The next `count` lines of `width` numbers, as float64 whatever type the header gives them."""
+    lines = text_lines(stream, count)
+    if (first := next(lines, None)) is None:
+        rows = np.empty((0, width))
+    else:
+        try:
+            rows = np.loadtxt(chain([first], lines), ndmin=2, encoding="latin-1", comments=None)
+        except ValueError as error:
+            raise damaged(str(error).split(";")[0]) from error
+    check_whole(count, len(rows), what)
+    if rows.shape[1] != width:
+        raise damaged(f"the header gives {width} values a row, but the rows have {rows.shape[1]}")
+    return rows
+
+
+def write_records(path: Path, header: list[str], columns: Mapping[str, np.ndarray]) -> None:
+    """Write the header's lines, then the (N,) columns interleaved and little-endian."""
+    layout = [(name, column.dtype.newbyteorder("<")) for name, column in columns.items()]
+    with path.open("wb") as stream:
+        stream.write("\n".join([*header, ""]).encode())
+        stream.write(np.rec.fromarrays(list(columns.values()), dtype=layout).data)
