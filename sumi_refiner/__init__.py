@@ -1,3 +1,24 @@
 """SUMI: a diffusion module that refines the output of point cloud completion networks."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sumi_refiner.model import SUMICompletion
+    from sumi_refiner.pipeline import complete
+    from sumi_refiner.refiner import SUMIRefiner
+
 __version__ = "0.1.0"
+__all__ = ["SUMICompletion", "SUMIRefiner", "complete"]
+
+_HOMES = {"SUMICompletion": "model", "SUMIRefiner": "refiner", "complete": "pipeline"}
+_SUBMODULES = ("adapters", "io", "metrics", "ops", "view")
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: reading a file or asking for help should not wait seconds for torch."""
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The layers that the refiner and the completion network are built from."""
