@@ -75,4 +75,4 @@ def _share_within(threshold: float, distances: Tensor, cloud: Batch) -> Tensor:
     if cloud.lengths is not None:
         hits = hits & real_rows(cloud.points, cloud.lengths)
     # A comparison alone would count a NaN as an ordinary miss.
-    return _mean(hits + distances * 0, cloud)
+    return _mean(hits.to(distances.dtype).where(distances.isfinite(), torch.nan), cloud)

@@ -34,7 +34,10 @@ def as_padded(cloud: Cloud) -> tuple[Tensor, Tensor | None]:
 
 
 def gather_rows(values: Tensor, indices: Tensor) -> Tensor:
-    """Pick rows of (B, N, C) `values` by (B, ...) `indices` in [0, N), giving (B, ..., C). Differentiable."""
+    """Pick rows of (B, N, C) `values` by (B, ...) `indices`, into (B, ..., C), differentiably.
+
+    The indices must lie in [0, N), as those of the operators do: a larger one reads from the next cloud.
+    """
     if values.ndim != 3 or indices.shape[:1] != values.shape[:1]:
         raise ValueError(
             "expected values of shape (B, N, C) and indices of shape (B, ...), "

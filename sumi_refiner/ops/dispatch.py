@@ -7,6 +7,7 @@ To `torch.compile` each search is one opaque node with a known output shape.
 import functools
 import importlib
 import importlib.util
+import warnings
 from types import ModuleType
 
 import torch
@@ -21,13 +22,26 @@ BACKENDS = ("torch", "numba", "triton", "pytorch3d")
 def load_backend(name: str | None, device_type: str) -> ModuleType:
     """Import the back end called `name`, or the fastest one installed for this kind of device."""
     if name is None:
-        preferred = {"cpu": ["numba"], "cuda": ["triton", "pytorch3d"]}.get(device_type, [])
-        name = next(filter(importlib.util.find_spec, preferred), "torch")
+        name = {"cpu": "numba"}.get(device_type, "torch")
+        if device_type == "cuda":
+            name = next(filter(_works_on_cuda, ["triton", "pytorch3d"]), name)
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")
     if name == "numba" and device_type != "cpu":
         raise ValueError(f"the numba back end needs CPU tensors, got {device_type}")
     return importlib.import_module(f"sumi_refiner.ops.{name}_backend")
+
+
+def _works_on_cuda(name: str) -> bool:
+    """Try a back end once. Triton may lack a C compiler or refuse the card; pytorch3d may be a CPU build."""
+    if importlib.util.find_spec(name) is None:
+        return False
+    try:
+        load_backend(name, "cuda").farthest_points(Batch(torch.zeros(1, 32, 3, device="cuda"), None), 2)
+    except Exception as error:
+        warnings.warn(f"the {name} back end cannot run here, so a slower one is used: {error}", stacklevel=1)
+        return False
+    return True
 
 
 def _prepared(points: Tensor, lengths: Tensor | None) -> Batch:

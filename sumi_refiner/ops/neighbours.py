@@ -83,6 +83,7 @@ def _nan_if_unusable(cloud: Batch) -> Tensor:
     """Return (B, 1, 1) zeros, with NaN for a cloud that is empty or has a point that a search passes over."""
     points = cloud.points.detach()
     if cloud.lengths is None:
-        return points.sum((1, 2), keepdim=True) * 0
-    total = points.where(real_rows(points, cloud.lengths)[:, :, None], 0).sum((1, 2))
-    return (total / cloud.lengths * 0)[:, None, None]
+        total = points.sum((1, 2))
+    else:
+        total = points.where(real_rows(points, cloud.lengths)[:, :, None], 0).sum((1, 2)) / cloud.lengths
+    return torch.zeros_like(total).where(total.isfinite(), torch.nan).view(-1, 1, 1)

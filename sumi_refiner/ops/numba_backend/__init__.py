@@ -1,4 +1,4 @@
-"""The CPU back end: exact searches in a tree of boxes, compiled by numba, on `torch.get_num_threads()` threads."""
+"""The CPU back end: exact searches in a tree of boxes, compiled by numba, on as many threads as torch has."""
 
 import functools
 import os

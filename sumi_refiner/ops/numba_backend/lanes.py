@@ -2,7 +2,7 @@
 
 It is an LLVM vector, which becomes whatever SIMD instructions the CPU has. The kernels spell their vector
 work out with it because numba's automatic vectoriser gives up on minima, masks and short loops.
-Arithmetic and comparisons take a scalar on the right. Arrays must be C-contiguous, and are not bounds-checked.
+Operators accept a scalar on the right. Arrays must be C-contiguous, and their bounds are not checked.
 """
 
 import operator

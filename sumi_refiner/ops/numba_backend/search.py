@@ -139,7 +139,7 @@ def _keep_nearest(
     best_rows: Lanes,
     scratch: np.ndarray,
 ) -> tuple[Lanes, Lanes]:
-    """Improve each query's one neighbour from a leaf, with no branch: distances first, and then their rows."""
+    """Improve each query's one neighbour from a leaf with no branch: distances first, then their rows."""
     nearest = best
     for lane in range(WIDTH):
         distances = squared_distance(queries, load_one_point(points, leaf, lane))
