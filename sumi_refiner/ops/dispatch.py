@@ -8,7 +8,9 @@ import functools
 import importlib
 import importlib.util
 import warnings
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,28 +93,31 @@ def _empty_neighbours(queries: Tensor, k: int) -> Tensor:
 
 # `torch.library.custom_op` would import all of torch._dynamo on first use, and costs more per call.
 _library = torch.library.Library("sumi_refiner", "DEF")
-for _schema, _kernel, _shape_function in [
-    (
-        "knn(Tensor queries, Tensor? query_lengths, Tensor points, Tensor? point_lengths, SymInt k, "
-        "str? backend) -> Tensor",
-        _knn,
-        lambda queries, _, points, __, k, backend: _empty_neighbours(queries, k),
-    ),
-    (
-        "nearest_both_ways(Tensor first, Tensor? first_lengths, Tensor second, Tensor? second_lengths, "
-        "str? backend) -> (Tensor, Tensor)",
-        _nearest_both_ways,
-        lambda first, _, second, __, backend: (_empty_neighbours(first, 1), _empty_neighbours(second, 1)),
-    ),
-    (
-        "farthest_points(Tensor points, Tensor? lengths, SymInt count, str? backend) -> Tensor",
-        _farthest_points,
-        lambda points, _, count, backend: points.new_empty((points.shape[0], count), dtype=torch.int64),
-    ),
-]:
-    _name = _library.define(_schema)
-    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sumi_refiner::{_name}", _shape_function, lib=_library)
+
+
+def _define(schema: str, kernel: Callable[..., Any], empty_result: Callable[..., Any]) -> None:
+    name = _library.define(schema)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sumi_refiner::{name}", empty_result, lib=_library)
+
+
+_define(
+    "knn(Tensor queries, Tensor? query_lengths, Tensor points, Tensor? point_lengths, SymInt k, "
+    "str? backend) -> Tensor",
+    _knn,
+    lambda queries, _, points, __, k, backend: _empty_neighbours(queries, k),
+)
+_define(
+    "nearest_both_ways(Tensor first, Tensor? first_lengths, Tensor second, Tensor? second_lengths, "
+    "str? backend) -> (Tensor, Tensor)",
+    _nearest_both_ways,
+    lambda first, _, second, __, backend: (_empty_neighbours(first, 1), _empty_neighbours(second, 1)),
+)
+_define(
+    "farthest_points(Tensor points, Tensor? lengths, SymInt count, str? backend) -> Tensor",
+    _farthest_points,
+    lambda points, _, count, backend: points.new_empty((points.shape[0], count), dtype=torch.int64),
+)
 
 
 def find_knn(queries: Batch, points: Batch, k: int, backend: str | None) -> Tensor:

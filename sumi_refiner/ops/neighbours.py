@@ -74,7 +74,7 @@ def _pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
     """Return the (B, N, k) distances from each query to the points that `indices` names."""
     offsets = gather_rows(points.points, indices) - queries.points.unsqueeze(2)
     if queries.lengths is not None:
-        offsets = offsets.where(real_rows(*queries)[:, :, None, None], 0)
+        offsets = offsets.where(real_rows(queries.points, queries.lengths)[:, :, None, None], 0)
     # Unlike the root of a sum of squares, the norm has a finite gradient (zero) at zero.
     return torch.linalg.vector_norm(offsets, dim=3)
 

@@ -18,7 +18,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, release the GIL, and keep the machine code on disk for the next process."""
     # numba notices a change only in the kernel's own file. The name, which keys its cache, covers the others.
     function.__qualname__ += f"_{_SOURCE_CHECKSUM:08x}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.

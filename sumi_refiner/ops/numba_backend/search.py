@@ -163,7 +163,7 @@ def _insert(distances: Lanes, row: Lanes, best: np.ndarray, best_rows: np.ndarra
         store(best, rank, where(moves_on, ahead, where(moves, distances, here)))
         store(best_rows, rank, where(moves_on, ahead_rows, where(moves, row, here_rows)))
         rank, here, here_rows, moves = rank - 1, ahead, ahead_rows, moves_on
-        if rank % WIDTH == 0 and not as_bits(moves):  # Asked rarely, since the branch is hard to predict.
+        if rank % 8 == 0 and not as_bits(moves):  # Asked rarely, since the branch is hard to predict.
             return
     store(best, 0, where(moves, distances, here))
     store(best_rows, 0, where(moves, row, here_rows))
