@@ -1,7 +1,7 @@
 """A network with SymmCompletion's design and contracts, narrow enough to train on a CPU.
 
 It has the same stages, attribute names, tensor layouts and loss, so `patch` takes it for that host. Besides
-its size it differs in one way: self-attention reads an evenly spaced `keypoints` of the rows, not all of them.
+its size it differs in one way: self-attention reads `keypoints` evenly spaced rows, not all of them.
 """
 
 from collections.abc import Sequence
@@ -87,7 +87,7 @@ class SetAbstraction(nn.Module):
 
 
 class LSTNet(nn.Module):
-    """Maps each keypoint into the missing part. (B, 3, N) -> coarse, mapped points and F_k, channels-first."""
+    """Maps keypoints into the missing part. (B, 3, N) -> coarse, mapped points and F_k, channels-first."""
 
     def __init__(self, keypoints: int, width: int) -> None:
         super().__init__()

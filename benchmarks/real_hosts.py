@@ -46,7 +46,7 @@ def build_host(
 
 
 def import_models(checkout: Path) -> ModuleType:
-    """Import a checkout's `models` package, displacing the other host's. Models already built keep working."""
+    """Import a checkout's `models` package, displacing the other host's, whose models keep working."""
     _take_host_modules()
     sys.modules.update(_host_modules(checkout))
     return sys.modules["models"]

@@ -9,7 +9,7 @@ from sumi_refiner import ops
 class KNN(nn.Module):
     """Euclidean distances and int64 indices of the `k` nearest reference points, without gradients.
 
-    Maps (B, D, n) and (B, D, m) to two (B, k, m); with `transpose_mode`, the last two axes of each are swapped.
+    Maps (B, D, n) and (B, D, m) to two (B, k, m); `transpose_mode` swaps the last two axes of each.
     """
 
     def __init__(self, k: int, transpose_mode: bool = False) -> None:

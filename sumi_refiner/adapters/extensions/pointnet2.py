@@ -51,7 +51,7 @@ def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
 
 @torch.no_grad()
 def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
-    """The first `nsample` points within `radius` of each centre, (B, m, nsample), padded with the first or 0."""
+    """The first (B, m, nsample) points within `radius` of each centre, padded with the first or 0."""
     inside = torch.cdist(new_xyz, xyz, compute_mode="donot_use_mm_for_euclid_dist") < radius
     hits_so_far = inside.cumsum(-1, dtype=torch.int32)
     wanted = torch.arange(1, nsample + 1, dtype=torch.int32, device=xyz.device).repeat(*new_xyz.shape[:2], 1)
