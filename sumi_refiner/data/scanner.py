@@ -48,7 +48,7 @@ def _unoccluded(column: np.ndarray, row: np.ndarray, depth: np.ndarray, pixel: f
     cell_size = 1.0
     while True:
         cells = (column // cell_size).astype(int) * (int(row.max()) + 1) + (row // cell_size).astype(int)
-        if len(cells) >= min(8, len(cells)) * np.count_nonzero(np.bincount(cells)):
+        if len(cells) >= min(20, len(cells)) * np.count_nonzero(np.bincount(cells)):
             break
         cell_size *= 1.4
     front = np.full(cells.max() + 1, np.inf)

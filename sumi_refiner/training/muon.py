@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM = 0.95
-NARROWEST_MATRIX = 32
+# Thinner matrices are input and output layers. Thicker ones would take longer to orthogonalise than to train.
+THINNEST, THICKEST = 32, 512
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for a model's weight matrices, and AdamW for its vectors and narrow input and output layers.
+    """Muon for a model's weight matrices, and AdamW for its vectors and its thinnest and thickest matrices.
 
     Muon's updates are scaled to the usual size of AdamW's, so that one learning rate serves both.
     torch has a Muon of its own only from 2.9, and that takes matrices alone.
@@ -20,8 +21,8 @@ class Muon(torch.optim.AdamW):
     def __init__(self, model: nn.Module, lr: float, weight_decay: float) -> None:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         groups = [
-            {"params": [p for p in trained if not _is_wide_matrix(p)], "weight_decay": 0.0},
-            {"params": [p for p in trained if _is_wide_matrix(p)]},
+            {"params": [p for p in trained if not _suits_muon(p)], "weight_decay": 0.0},
+            {"params": [p for p in trained if _suits_muon(p)]},
         ]
         super().__init__(groups, lr=lr, betas=(0.9, 0.98), weight_decay=weight_decay, foreach=True)
 
@@ -55,8 +56,8 @@ class Muon(torch.optim.AdamW):
         return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM), MOMENTUM)
 
 
-def _is_wide_matrix(parameter: Tensor) -> bool:
-    return parameter.ndim >= 2 and min(parameter.flatten(1).shape) >= NARROWEST_MATRIX
+def _suits_muon(parameter: Tensor) -> bool:
+    return parameter.ndim >= 2 and THINNEST <= min(parameter.flatten(1).shape) <= THICKEST
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:

@@ -1,0 +1,52 @@
+"""Tiny networks and clouds for the tests of the refiner and the whole model."""
+
+import torch
+
+from sumi_refiner import SUMICompletion, SUMIRefiner
+
+VARIANTS = ["local", "paper"]
+
+
+def disturbed(module):
+    """Stand in for training: a new network's last layers are zero, which would hide most faults."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight += 0.05 * torch.randn(weight.shape, generator=generator)
+    return module
+
+
+def small_refiner(variant="local", **options):
+    torch.manual_seed(0)
+    defaults = {"keypoint_dim": 6, "symmetry_dim": 5, "width": 16, "num_inference_steps": 2}
+    if options.get("num_train_timesteps") == 0:
+        del defaults["num_inference_steps"]
+    return SUMIRefiner(variant=variant, **(defaults | options))
+
+
+def small_model(variant="local", **options):
+    torch.manual_seed(0)
+    sizes = {"width": 16, "refiner_width": 16, "depth": 1, "num_inference_steps": 2}
+    return SUMICompletion(32, 64, 128, variant=variant, **(sizes | options))
+
+
+def random_cloud(count, seed=0, batch=2, channels=3):
+    return torch.rand(batch, count, channels, generator=torch.Generator().manual_seed(seed)) - 0.5
+
+
+def host_tensors(batch=2):
+    """Coarse points, F_k and F_s."""
+    return random_cloud(24, 0, batch), random_cloud(7, 1, batch, 6), random_cloud(9, 2, batch, 5)
+
+
+def box_corner(count=900, size=(1.0, 0.6, 0.4), seed=0):
+    """(1, count, 3) points on the three faces of a box that are seen from +x, +y and +z."""
+    points = random_cloud(count, seed, batch=1)
+    points[0, torch.arange(count), torch.arange(count) % 3] = 0.5
+    return points * torch.tensor(size)
+
+
+def turned(axis, angle):
+    """The (3, 3) rotation about a coordinate axis."""
+    generator = torch.linalg.cross(torch.eye(3)[axis].expand(3, 3), torch.eye(3))
+    return torch.linalg.matrix_exp(angle * generator)
