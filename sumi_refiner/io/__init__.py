@@ -17,7 +17,6 @@ __all__ = [
     "MAX_POINTS",
     "READ_SUFFIXES",
     "WRITE_SUFFIXES",
-    "Z_UP_SUFFIXES",
     "Cloud",
     "atomic_path",
     "read_cloud",
@@ -59,7 +58,6 @@ _SIGNATURES = {
 
 READ_SUFFIXES = tuple(_READERS)
 WRITE_SUFFIXES = tuple(_WRITERS)
-Z_UP_SUFFIXES = (".las", ".laz", ".bin")
 
 
 def read_points(path: str | os.PathLike[str]) -> np.ndarray:

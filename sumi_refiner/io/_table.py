@@ -163,12 +163,15 @@ def _find_column(names: list[list[str]], choices: tuple[str, ...]) -> int | None
 def _unnamed_columns(rows: list[list[str]], numeric: list[int], pts: bool) -> list[int]:
     """The first three numbers, after any that counts the rows, and colours where only one reading fits."""
     values = np.array([[_as_float(row[i]) for i in numeric] for row in rows]).reshape(-1, len(numeric))
-    counts_rows = len(rows) > 2 and (np.diff(values[:, 0]) == 1).mean() > 0.8
-    if len(numeric) > 3 and counts_rows and all(row[numeric[0]].isdigit() for row in rows):
+    whole = (values == np.rint(values)).all(axis=0)
+    # Rising whole numbers before three decimals are ids. On a grid, y would be whole as well.
+    if len(numeric) > 3 and whole[0] and not whole[1:4].any() and (np.diff(values[:, 0]) > 0).all():
         numeric, values = numeric[1:], values[:, 1:]
     runs = colour_runs(values[:, 3:])
     if pts and 1 in runs:  # after the intensity
         runs = [1]
+    elif runs == [0, 1] and (values[:, 6] == 255).all():  # before an opaque alpha
+        runs = [0]
     return numeric[:3] + (numeric[3 + runs[0] : 6 + runs[0]] if len(runs) == 1 else [])
 
 

@@ -8,12 +8,14 @@ import numpy as np
 from sumi_refiner.io.cloud import Cloud, as_colours, check_limit, check_whole, damaged
 
 _CHUNK = 1_000_000
+_SHORTEST_RECORD = 54  # bytes
 _LARGEST_STEP = 2**31 - 1  # a coordinate is stored as an int32 number of steps from an offset
 
 
 def read(path: Path) -> Cloud:
     import laspy
 
+    _check_record_counts(path)
     points, colours = [np.empty((0, 3))], []
     try:
         with laspy.open(path) as reader:
@@ -29,6 +31,10 @@ def read(path: Path) -> Cloud:
                     colours.append(np.stack([chunk.red, chunk.green, chunk.blue], axis=1))
     except (laspy.LaspyException, RuntimeError, struct.error, UnicodeError, OverflowError) as error:
         raise damaged(f"not a whole LAS or LAZ file: {error}") from error
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # lazrs gives up with this, and does not export it
+            raise
+        raise ValueError(f"its compression is not supported ({error}); convert it to .las") from error
     # Most point formats have room for a colour, and leave it black when the scanner had none.
     coloured = any(chunk.any() for chunk in colours)
     return Cloud(
@@ -60,6 +66,18 @@ def write(path: Path, cloud: Cloud) -> None:
         data.synthetic = cloud.generated
     with path.open("wb+") as stream:
         data.write(stream, do_compress=path.suffix.lower() == ".laz")
+
+
+def _check_record_counts(path: Path) -> None:
+    """laspy builds as many metadata records as the header claims, even billions past the file's end."""
+    with path.open("rb") as stream:
+        header = stream.read(247)
+    if not header.startswith(b"LASF"):
+        raise ValueError("it is not a LAS or LAZ file, which starts with 'LASF'; check its extension")
+    records = int.from_bytes(header[100:104], "little")
+    if header[25:26] >= b"\x04":  # from version 1.4, more may follow the points
+        records += int.from_bytes(header[243:247], "little")
+    check_whole(records, min(path.stat().st_size // _SHORTEST_RECORD, 2**16), "metadata records")
 
 
 def _grid(cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,23 @@
+"""Which way is up in a file."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+_Z_UP_SUFFIXES = (".las", ".laz", ".bin")
+
+
+def default_up(path: str | os.PathLike[str]) -> str:
+    """The format's convention: z for LAS and KITTI files, and y for the rest, which have none."""
+    return "z" if Path(path).suffix.lower() in _Z_UP_SUFFIXES else "y"
+
+
+def upright(up: str) -> np.ndarray:
+    """The (3, 3) rotation for which `points @ rotation` has the signed axis `up` along +y."""
+    if up.lower() not in [sign + axis for sign in ("", "+", "-") for axis in "xyz"]:
+        raise ValueError(f"up must be one of x, y, z, -x, -y and -z, got {up!r}")
+    axis = "xyz".index(up[-1].lower())
+    vertical = np.eye(3)[axis] * (-1 if up[0] == "-" else 1)
+    across = np.eye(3)[1 if axis == 0 else 0]
+    return np.stack([across, vertical, np.cross(across, vertical)], axis=1)

@@ -1,0 +1,55 @@
+"""Finding the rows of a scan that are not the object: zero padding and stray far points."""
+
+import numpy as np
+
+_CORE_SHARE = 0.9
+# How far from the rest a point may lie, in diagonals of the core. In depth scans of single objects, parts
+# cut off by occlusion lie up to about one diagonal away, and lone points of thin parts much nearer.
+_PART_REACH = 1.5
+_LONE_REACH = 0.5
+
+
+def zero_padding(points: np.ndarray) -> np.ndarray:
+    """Mask the (0, 0, 0) rows of (N, 3) points, if they repeat more often than a measured point does."""
+    zero = ~points.any(axis=1)
+    if zero.sum() > 1:
+        others = points[:20_000][~zero[:20_000]]
+        if zero.sum() > np.unique(others, axis=0, return_counts=True)[1].max(initial=0):
+            return zero
+    return np.zeros(len(points), dtype=bool)
+
+
+def stray_points(points: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    """Mask the clearly stray ones of (N, 3) points, judging by `sample`, a few thousand distinct rows.
+
+    The object starts as its core, the nine tenths nearest the middle, and takes in every group of points
+    within reach, so that it grows along a thin part. A lone point must be nearer, and extends nothing.
+    """
+    middle = np.median(points[sample], axis=0)
+    radius = np.abs(points[sample] - middle).max(axis=1)
+    body = radius <= np.quantile(radius, _CORE_SHARE, method="higher")
+    diagonal = np.hypot.reduce(np.ptp(points[sample[body]], axis=0))
+    local = np.clip((points[sample] - middle) / diagonal, -1e4, 1e4)
+
+    outer = np.flatnonzero(~body)
+    squares = np.square(local).sum(axis=1)
+    distances = np.sqrt(np.maximum(squares[outer, None] + squares - 2 * local[outer] @ local.T, 0))
+    distances[np.arange(len(outer)), outer] = np.inf
+    spacing = len(sample) ** -0.5
+    grouped = distances.min(axis=1) < 2 * spacing
+    while True:
+        gap = distances.min(axis=1, where=body, initial=np.inf)
+        joining = ~body[outer] & grouped & (gap < _PART_REACH)
+        if not joining.any():
+            break
+        body[outer[joining]] = True
+    # In a sparse scan a whole part may be one point.
+    reach = max(_LONE_REACH, 20 * spacing)
+    body[outer[gap < reach]] = True
+
+    # The rows that were not sampled are judged by the object's box.
+    kept = points[sample[body]]
+    low, high = kept.min(axis=0) - reach * diagonal, kept.max(axis=0) + reach * diagonal
+    stray = ((points < low) | (points > high)).any(axis=1)
+    stray[sample[~body]] = True
+    return stray

@@ -1,0 +1,103 @@
+"""A scan, cleaned and carried into the frame that the network reads."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sumi_refiner.data.shape import surface_points, unit_shape
+from sumi_refiner.io import Cloud
+from sumi_refiner.io.axes import upright
+from sumi_refiner.pipeline.cleaning import stray_points, zero_padding
+from sumi_refiner.view import GENERATED_COLOUR
+
+NETWORK_POINTS = 2048
+FEWEST_POINTS = 4
+
+_SAMPLE_POINTS = 2560  # so that the network's share is left once strays and some repeats are gone
+# Rounding to this grid removes what differs between units and offsets. The network's farthest point
+# sampling could turn a difference in the last bit into another result.
+_GRID = 2**16
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What `prepare` makes of a cloud."""
+
+    measured: Cloud
+    """The cloud without its non-finite rows and zero padding."""
+    stray: np.ndarray
+    """(N,) bool: measured points that the network is not shown."""
+    non_finite: int
+    padding: int
+    sample: np.ndarray
+    """(n, 3) float32 in the network's frame: y up, centred on their box, whose longest side is 1."""
+    seed: int
+    rotation: np.ndarray
+    centre: np.ndarray
+    size: float
+
+    def restore(self, points: np.ndarray) -> np.ndarray:
+        """Carry (M, 3) points from the network's frame into the scan's, in float64."""
+        return points.astype(np.float64) @ self.rotation.T * self.size + self.centre
+
+    def joined(self, generated: np.ndarray) -> Cloud:
+        """The measured points, then the (M, 3) `generated` ones, marked and, in a coloured scan, orange."""
+        measured, colours = self.measured, self.measured.colours
+        if colours is not None:
+            orange = np.array(GENERATED_COLOUR, colours.dtype) * (np.iinfo(colours.dtype).max // 255)
+            colours = np.concatenate([colours, np.tile(orange, (len(generated), 1))])
+        points = np.concatenate([measured.points, generated])
+        marks = np.repeat([False, True], [len(measured.points), len(generated)])
+        return replace(measured, points=points, colours=colours, triangles=None, generated=marks)
+
+
+def prepare(cloud: Cloud, *, up: str = "y", seed: int = 0) -> Scan:
+    """Clean a cloud and choose the points that the network will see: from a mesh, points of its surface."""
+    if seed < 0:
+        raise ValueError(f"seed must not be negative, got {seed}")
+    rotation, rng = upright(up), np.random.default_rng(seed)
+    finite = cloud.finite()
+    measured = finite if finite.triangles is not None else finite.select(~zero_padding(finite.points))
+    points = measured.points
+
+    rows = rng.choice(len(points), min(len(points), _SAMPLE_POINTS), replace=False)
+    rows = rows[np.sort(np.unique(points[rows], axis=0, return_index=True)[1])]
+    if len(rows) < FEWEST_POINTS:
+        raise ValueError(
+            f"it has {len(rows)} distinct finite points, too few to show a shape; use a fuller scan"
+        )
+    if np.abs(points[rows]).max() > 1e300:
+        raise ValueError("its coordinates are too large to be measurements; check the file")
+    if measured.triangles is None:
+        stray = stray_points(points, rows)
+        sample = points[rows[~stray[rows]]]
+    else:
+        # Vertices crowd where a mesh has detail, so they say little about what is stray or where surface is.
+        centre, size = _box(points)
+        surface = surface_points(unit_shape(points, measured.triangles), _SAMPLE_POINTS, rng)
+        stray, sample = np.zeros(len(points), dtype=bool), surface.astype(np.float64) * size + centre
+
+    centre, size = _box(sample)
+    if size == 0:
+        raise ValueError("its faces have no area; export its points alone")
+    sample = np.rint((sample - centre) / size @ rotation * _GRID) / _GRID
+    length, breadth, _ = np.linalg.svd(sample - sample.mean(axis=0), compute_uv=False)
+    if breadth < 1e-4 * length:
+        raise ValueError("its points lie on one line; check that x, y and z are the coordinates, in one unit")
+    return Scan(
+        measured,
+        stray,
+        non_finite=len(cloud.points) - len(finite.points),
+        padding=len(finite.points) - len(points),
+        sample=sample.astype(np.float32),
+        seed=seed,
+        rotation=rotation,
+        centre=centre,
+        size=size,
+    )
+
+
+def _box(points: np.ndarray) -> tuple[np.ndarray, float]:
+    """The (3,) centre and the longest side of the box around (N, 3) points."""
+    low, high = points.min(axis=0), points.max(axis=0)
+    return (low + high) / 2, (high - low).max()
