@@ -1,0 +1,88 @@
+"""Batches of a split, in an order and with random draws that depend on nothing but a seed and a position."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from sumi_refiner.data.splits import Split
+
+_ORDER, _DRAW, _NOISE = range(3)
+
+
+class Draw(NamedTuple):
+    """A row of a split, and for training the run's seed and the sample's position in the run."""
+
+    row: int
+    seed: int | None = None
+    position: int = 0
+
+    def noise_generator(self) -> torch.Generator:
+        """Return the generator of this sample's diffusion noise."""
+        state = np.random.SeedSequence([self.seed or 0, _NOISE, self.position]).generate_state(1)
+        return torch.Generator().manual_seed(int(state[0]))
+
+
+class Batch(NamedTuple):
+    draws: Sequence[Draw]
+    partial: Tensor
+    target: Tensor
+
+
+def training_draws(
+    size: int, batch_size: int, seed: int, steps: range, rank: int = 0, processes: int = 1
+) -> Iterator[list[Draw]]:
+    """Yield one process's share of each of `steps`. The `size` rows are reshuffled every epoch."""
+    shuffled_epoch, order = -1, np.empty(0, dtype=np.int64)
+    for step in steps:
+        draws = []
+        for position in range(step * batch_size + rank, (step + 1) * batch_size, processes):
+            epoch, place = divmod(position, size)
+            if epoch != shuffled_epoch:
+                shuffled_epoch, order = epoch, np.random.default_rng([seed, _ORDER, epoch]).permutation(size)
+            draws.append(Draw(int(order[place]), seed, position))
+        yield draws
+
+
+def load_batches(
+    split: Split, draws: Iterable[Sequence[Draw]], workers: int, device: torch.device
+) -> Iterator[Batch]:
+    """Load each group of `draws` onto `device`, in `workers` processes, or in this one if that is 0."""
+    loader = DataLoader(
+        _Batches(split),
+        batch_size=None,
+        sampler=draws,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # Or starting the loader would advance the global generator.
+    )
+    for batch in loader:
+        if isinstance(batch, ValueError):
+            raise batch
+        yield Batch(batch.draws, *(cloud.to(device, non_blocking=True) for cloud in batch[1:]))
+
+
+class _Batches(Dataset):
+    def __init__(self, split: Split) -> None:
+        self._split = split
+
+    def __getitem__(self, draws: Sequence[Draw]) -> Batch | ValueError:
+        try:
+            pairs = [
+                self._split[row]
+                if seed is None
+                else self._split.sample(row, np.random.default_rng([seed, _DRAW, position]))
+                for row, seed, position in draws
+            ]
+        except ValueError as error:
+            return error  # Raised in a worker, its message would come wrapped in a traceback.
+        partial, target = (torch.from_numpy(np.stack(clouds)) for clouds in zip(*pairs, strict=True))
+        return Batch(draws, partial, target)
+
+
+def _unchanged(batch: Batch | ValueError) -> Batch | ValueError:
+    return batch
