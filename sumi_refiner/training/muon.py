@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM = 0.95
+# Of the learning rate. At the whole of it, output layers shake the points more than they move them.
+ADAMW_SHARE = 0.25
 # Thinner matrices are input and output layers. Thicker ones would take longer to orthogonalise than to train.
 THINNEST, THICKEST = 32, 512
 
@@ -14,7 +16,7 @@ THINNEST, THICKEST = 32, 512
 class Muon(torch.optim.AdamW):
     """Muon for a model's weight matrices, and AdamW for its vectors and its thinnest and thickest matrices.
 
-    Muon's updates are scaled to the usual size of AdamW's, so that one learning rate serves both.
+    Muon's updates are scaled to the usual size of AdamW's, so that one learning rate sets both.
     torch has a Muon of its own only from 2.9, and that takes matrices alone.
     """
 
@@ -30,9 +32,12 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         matrices = self.param_groups.pop()
+        rate = self.param_groups[0]["lr"]
+        self.param_groups[0]["lr"] = ADAMW_SHARE * rate
         try:
             super().step()
         finally:
+            self.param_groups[0]["lr"] = rate
             self.param_groups.append(matrices)
 
         by_shape = defaultdict(list)
