@@ -148,10 +148,11 @@ def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: str) -
     picture = graph_objects.Figure()
     clouds, labels = _framed(measured, generated, up)
     for cloud, label, colour in zip(clouds, labels, (MEASURED_COLOUR, GENERATED_COLOUR), strict=True):
-        # plotly turns its scenes about z, and has no lighting for points: shade them by height.
+        # plotly turns its scenes about z, and has no lighting for points: outline them, and shade them by height.
         x, y, z = (cloud @ upright("z").T).astype(np.float32).T
         shades = [f"rgb{tuple(round(channel * share) for channel in colour)}" for share in (0.55, 1)]
-        marker = {"size": 2, "color": z, "colorscale": shades, "cmin": -1, "cmax": 1}
+        marker = {"size": 2.5, "color": z, "colorscale": shades, "cmin": -1.5, "cmax": 0.8}
+        marker["line"] = {"width": 1, "color": shades[0]}
         picture.add_scatter3d(
             x=x, y=y, z=z, mode="markers", marker=marker, hoverinfo="skip", name=label, legendgroup=label,
             showlegend=False,
@@ -175,6 +176,6 @@ def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: str) -
             **dict.fromkeys(["xaxis", "yaxis", "zaxis"], axis),
             "aspectmode": "cube",
             "dragmode": "turntable",
-            "camera": {"eye": {"x": 0.9, "y": -1.5, "z": 0.65}},
+            "camera": {"eye": {"x": 0.8, "y": -1.35, "z": 0.6}},
         },
     )

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 
 from sumi_refiner import __version__
-from sumi_refiner.cli import complete, launch
+from sumi_refiner.cli import complete, launch, train
 from sumi_refiner.cli.messages import EXPECTED_ERRORS, report, say
 
 # typer does not export the class, and takes it from click or from its own copy, depending on its version.
@@ -15,6 +15,8 @@ _UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(complete.complete)
 app.command()(complete.demo)
+app.command()(train.train)
+app.command()(train.evaluate)
 app.command(context_settings=launch.CONTEXT_SETTINGS)(launch.launch)
 
 

@@ -1,5 +1,6 @@
 """`sumi-refiner complete` and `sumi-refiner demo`."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,8 @@ from sumi_refiner.io.axes import default_up, upright
 if TYPE_CHECKING:
     from sumi_refiner.pipeline import Scan
 
-_BATCH_SCANS = 32
+_GPU_BATCH = 32
+_CPU_BATCH = 1  # more are no faster there, and a lone scan's result is the same to the last bit in any folder
 _BATCH_POINTS = 2_000_000  # a batch's measured points wait in memory until it is written
 _SPARSE = 100
 
@@ -64,6 +66,7 @@ def complete(
     # A lone file is read before torch is imported, so that a bad one is refused at once.
     lone_cloud = io.read_cloud(source) if single else None
 
+    gc.set_threshold(200_000)  # imports leave little garbage, and looking for it slows them down
     from sumi_refiner import pipeline
 
     def fail(error: BaseException) -> None:
@@ -84,8 +87,7 @@ def complete(
     network = pipeline.load_model(model, device)
     if network.config["frame"] == "data":
         say(f"note: {model} was trained on posed benchmark shapes, and may misread other scans", error=True)
-    # On a CPU a batch is no faster, and one scan at a time is the same to the last bit in any folder.
-    size = 1 if next(network.parameters()).is_cpu else _BATCH_SCANS
+    size = _CPU_BATCH if next(network.parameters()).is_cpu else _GPU_BATCH
     with tqdm(total=len(jobs), unit="scan", disable=True if single else None) as progress:
         for batch in _batches(jobs, prepare, fail, size):
             results = pipeline.generate([scan for _, scan in batch], network, count=count, steps=steps)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from sumi_refiner._atomic import atomic_path
 from sumi_refiner.io import arrays, las, meshes, pcd, ply, text
-from sumi_refiner.io.cloud import MAX_BYTES, MAX_POINTS, Cloud, damaged
+from sumi_refiner.io.cloud import MAX_BYTES, MAX_POINTS, Cloud, check_limit, damaged
 
 __all__ = [
     "MAX_BYTES",
@@ -53,6 +53,7 @@ _SIGNATURES = {
     rb"LASF": (".las", ".laz"),
     rb"\x93NUMPY": (".npy",),
     rb"C?OFF\s+\d": (".off",),
+    rb"(?:(?:#|mtllib |[og] ).*\n|\r?\n)*v(?: +[-.\de]+){3}": (".obj",),
     rb"solid.*\s+facet": (".stl",),
 }
 
@@ -118,8 +119,8 @@ def _check_file(path: Path) -> None:
 
 
 def _checked(cloud: Cloud) -> Cloud:
-    finite = np.isfinite(cloud.points)
-    if not (finite[:1].all() and len(finite)) and not finite.all(axis=1).any():
+    check_limit(len(cloud.points))  # for the formats that state no count
+    if not np.isfinite(cloud.points).all(axis=1).any():
         raise ValueError("it holds no finite point; export it again")
     if cloud.triangles is None:
         return cloud

@@ -34,9 +34,9 @@ def take_bytes(stream: BinaryIO, size: int, count: int, what: str = "points") ->
     return stream.read(size * count)
 
 
-def text_lines(stream: BinaryIO, count: int) -> Iterator[bytes]:
+def text_lines(stream: BinaryIO, count: int) -> Iterator[str]:
     """The next `count` lines that are not blank, or as many as there are."""
-    return islice(filter(bytes.strip, stream), count)
+    return islice(filter(str.strip, (line.decode("latin-1") for line in stream)), count)
 
 
 def text_rows(stream: BinaryIO, count: int, width: int, what: str = "points") -> np.ndarray:
@@ -46,7 +46,7 @@ def text_rows(stream: BinaryIO, count: int, width: int, what: str = "points") ->
         rows = np.empty((0, width))
     else:
         try:
-            rows = np.loadtxt(chain([first], lines), ndmin=2, encoding="latin-1", comments=None)
+            rows = np.loadtxt(chain([first], lines), ndmin=2, comments=None)
         except ValueError as error:
             raise damaged(str(error).split(";")[0]) from error
     check_whole(count, len(rows), what)

@@ -14,6 +14,8 @@ SAMPLE_LINES = 500
 _DELIMITERS = (";", "\t", "|", None, ",")  # None is any run of blanks; the earlier one wins a tie
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:[.,]\d+)*\.?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
 _GROUPED_INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,2}(?:,\d{3})*)")
+_COMMENT = re.compile(r'[ \t"]*(?:#(?![A-Z/0]+[!?]|N/A)|//|%)')  # #DIV/0! is a spreadsheet's failed cell
+_SUMMARY = re.compile(r'[ \t",;|]*(?:totals?|sum|mean|average)\b', re.I)
 _UNITS = re.compile(r"[(\[].*?[)\]]")
 _AXIS_WORDS = (
     ("x", "easting", "east"),
@@ -38,13 +40,17 @@ class Layout:
     """How many cells each row must have, where a missing one would move the others."""
 
     def may_be_point(self, line: str) -> bool:
-        """False for an empty row, a comment, a repeated header or a closing remark."""
+        """False for an empty row, a comment, a repeated header, a row of totals or a closing remark."""
+        if _is_comment(line) or _SUMMARY.match(line):
+            return False
         cells = _split(line, self.delimiter)
-        return not _is_comment(line) and any(i < len(cells) and _is_number(cells[i]) for i in self.columns)
+        return any(i < len(cells) and _is_number(cells[i]) for i in self.columns)
 
     def for_numpy(self, line: str) -> str:
         if self.width is not None and len(line.partition("#")[0].split()) != self.width:
             raise ValueError
+        if line.count('"') % 2:  # a label with a line break; numpy would read on to the next quote
+            line = line.rstrip() + '"'
         if not self.decimal_comma:
             return line
         if self.delimiter == ",":
@@ -88,13 +94,14 @@ def _is_number(cell: str) -> bool:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip(' \t"').startswith(("#", "//", "%"))
+    return _COMMENT.match(line) is not None
 
 
 def _numbers_found(lines: list[str], delimiter: str | None) -> int:
-    """How many of the sample's last lines this delimiter cuts into at least three numbers."""
+    """How many numbers this delimiter finds in those of the sample's last lines where it finds three."""
     last = [line for line in lines if line.strip(' \t\n",;|')][-20:]
-    return sum(sum(map(_is_number, _split(line, delimiter))) >= 3 for line in last)
+    counts = (sum(map(_is_number, _split(line, delimiter))) for line in last)
+    return sum(count for count in counts if count >= 3)
 
 
 def _first_row(

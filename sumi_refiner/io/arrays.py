@@ -53,7 +53,7 @@ def read_npz(path: Path) -> Cloud:
                 if key in members and (colours := load(key)).shape == cloud.points.shape:
                     return replace(cloud, colours=as_colours(colours))
             return cloud
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise damaged(f"not a whole NPZ archive: {error}") from error
 
 

@@ -89,13 +89,12 @@ def as_colours(values: np.ndarray) -> np.ndarray:
 def colour_runs(extra: np.ndarray) -> list[int]:
     """Where three adjacent columns of an unnamed (N, C) table look like colours, and not like normals."""
     with np.errstate(all="ignore"):
-        whole = (extra == np.rint(extra)).all(axis=0)
-        in_bytes = whole & ((extra >= 0) & (extra <= 255)).all(axis=0)
-        in_fractions = ((extra >= 0) & (extra <= 1)).all(axis=0)
+        in_bytes = (extra == np.rint(extra)) & (extra >= 0) & (extra <= 255)
+        in_fractions = (extra >= 0) & (extra <= 1)
         return [
             start
             for start in range(extra.shape[1] - 2)
-            if (in_bytes[start : start + 3].all() or in_fractions[start : start + 3].all())
+            if (in_bytes[:, start : start + 3].all() or in_fractions[:, start : start + 3].all())
             and extra[:, start : start + 3].any()
             and not np.allclose(np.linalg.norm(extra[:, start : start + 3], axis=1), 1, atol=0.01)
         ]

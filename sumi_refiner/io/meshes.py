@@ -29,16 +29,15 @@ def read_obj(path: Path) -> Cloud:
                     colours += rest[:3] if len(rest) >= 3 else ()
                 case ["f", *words]:
                     # Numbers start at 1, and a negative one counts back from the latest vertex.
-                    numbers = (int(word.partition("/")[0]) for word in words)
+                    numbers = (int(word.partition("/")[0][:18]) for word in words)
                     corners += (n - 1 if n >= 0 else len(coordinates) // 3 + n for n in numbers)
                     sizes.append(len(words))
         except ValueError as error:
             raise damaged(f"it has the line {excerpt(line)}") from error
-    check_limit(len(coordinates) // 3)
     cloud = Cloud(np.reshape(coordinates, (-1, 3)))
     if colours and len(colours) == len(coordinates):
         cloud = replace(cloud, colours=as_colours(np.reshape(colours, (-1, 3))))
-    return replace(cloud, triangles=fan_triangles(np.array(sizes), np.array(corners, dtype=float)))
+    return replace(cloud, triangles=fan_triangles(np.array(sizes), np.array(corners)))
 
 
 def read_off(path: Path) -> Cloud:
@@ -63,7 +62,8 @@ def read_stl(path: Path) -> Cloud:
         text = data.decode("utf-8-sig", errors="replace").lower()
         if "endsolid" not in text[-1024:]:
             raise ValueError("it is truncated or not an STL file: no 'endsolid' ends it; export it again")
-        return _through_trimesh(load_stl_ascii, text.encode())
+        # Without the normals: trimesh logs a traceback for a broken one, such as Windows' 1.#IND.
+        return _through_trimesh(load_stl_ascii, re.sub("normal.*", "", text).encode())
     count = int.from_bytes(data[_STL_HEADER - 4 : _STL_HEADER], "little")
     check_whole(count, (len(data) - _STL_HEADER) // _STL_TRIANGLE, "triangles")
     check_limit(3 * count)

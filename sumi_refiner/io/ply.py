@@ -125,7 +125,7 @@ def _read_text(stream: BinaryIO, element: _Element) -> _Values:
                 values[i] += numbers[at : at + size]
                 at += size
         except (ValueError, IndexError, OverflowError) as error:
-            raise damaged(f"one of its {what} is {excerpt(line.decode('latin-1'))}") from error
+            raise damaged(f"one of its {what} is {excerpt(line)}") from error
     check_whole(element.count, len(sizes[0]), what)
     return _gather(properties, sizes, values)
 

@@ -25,7 +25,12 @@ def read(path: Path) -> Cloud:
         rows = _Rows(chain(sample[layout.first_row :], stream), layout)
         try:
             values = np.loadtxt(
-                rows, delimiter=layout.delimiter, usecols=layout.columns, quotechar='"', ndmin=2
+                rows,
+                delimiter=layout.delimiter,
+                usecols=layout.columns,
+                quotechar='"',
+                comments=None,
+                ndmin=2,
             )
         except ValueError as error:
             raise ValueError(

@@ -7,11 +7,12 @@ _CORE_SHARE = 0.9
 # cut off by occlusion lie up to about one diagonal away, and lone points of thin parts much nearer.
 _PART_REACH = 1.5
 _LONE_REACH = 0.5
+_LINK = 0.15
 
 
 def zero_padding(points: np.ndarray) -> np.ndarray:
     """Mask the (0, 0, 0) rows of (N, 3) points, if they repeat more often than a measured point does."""
-    zero = ~points.any(axis=1)
+    zero = np.logical_not(points.any(axis=1))
     if zero.sum() > 1:
         others = points[:20_000][~zero[:20_000]]
         if zero.sum() > np.unique(others, axis=0, return_counts=True)[1].max(initial=0):
@@ -36,7 +37,8 @@ def stray_points(points: np.ndarray, sample: np.ndarray) -> np.ndarray:
     distances = np.sqrt(np.maximum(squares[outer, None] + squares - 2 * local[outer] @ local.T, 0))
     distances[np.arange(len(outer)), outer] = np.inf
     spacing = len(sample) ** -0.5
-    grouped = distances.min(axis=1) < 2 * spacing
+    # A point is part of something if it has one close neighbour or, as along a thin pole, two further off.
+    grouped = (distances < 2 * spacing).any(axis=1) | ((distances < _LINK).sum(axis=1) >= 2)
     while True:
         gap = distances.min(axis=1, where=body, initial=np.inf)
         joining = ~body[outer] & grouped & (gap < _PART_REACH)
