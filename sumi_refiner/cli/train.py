@@ -59,7 +59,7 @@ def train(
     **settings: Any,
 ) -> None:
     """Train a model. RUN is then a --model. Options override the preset."""
-    changes = _given(settings)
+    changes = _given(**settings)
     if model_arg:
         changes["model_args"] = dict(map(_model_argument, model_arg))
 
@@ -111,8 +111,8 @@ def evaluate(
     """Score a model, or saved predictions, and print the benchmark's table."""
     if predictions is not None and (model is not None or steps is not None):
         raise ValueError("--predictions scores saved clouds, so it takes no --model or --steps")
-    options = {"split": split, "limit": limit, "scan_points": scan_points, "target_points": target_points}
-    options = _given(options | {"up": up, "turn": turn, "views": views})
+    options = _given(split=split, limit=limit, up=up, turn=turn, views=views)
+    options |= _given(scan_points=scan_points, target_points=target_points)
 
     from sumi_refiner.model import SUMICompletion
     from sumi_refiner.training import evaluation
@@ -137,7 +137,7 @@ def evaluate(
         typer.echo(json.dumps(scores.to_dict(), indent=2) if as_json else scores)
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
+def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 

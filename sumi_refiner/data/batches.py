@@ -1,7 +1,7 @@
 """Batches of a split, in an order and with random draws that depend on nothing but a seed and a position."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -84,5 +84,5 @@ class _Batches(Dataset):
         return Batch(draws, partial, target)
 
 
-def _unchanged(batch: Batch | ValueError) -> Batch | ValueError:
+def _unchanged(batch: Any) -> Any:
     return batch

@@ -13,6 +13,8 @@ from sumi_refiner.io import READ_SUFFIXES
 
 SCAN_POINTS = 2048
 TARGET_POINTS = 16384
+# Only partial/ is read, but none of these must pass for a category of complete shapes.
+_SCAN_FOLDERS = {"partial", "partials", "incomplete", "input"}
 _EXPECTED = (
     "PCN (train/, val/ and test/, each with partial/ and complete/), ShapeNet-55/34 (shapenet_pc/ and its "
     "lists), MVP (mvp_test_input.h5 or MVP_Test_CP.h5), partial/ and complete/ folders of pairs, "
@@ -65,7 +67,7 @@ def open_data(
         if "all" in sources:
             raise ValueError(f"{path} is one split of PCN; name the folder that holds train/, val/ and test/")
         return open_pcn(root, sources, scan_points)
-    if any((folder / "partial").is_dir() for folder in sources.values()):
+    if any(_has_scans(folder) for folder in sources.values()):
         for folder in sources.values():
             if not ((folder / "partial").is_dir() and (folder / "complete").is_dir()):
                 raise ValueError(f"pairs need partial/ and complete/ in {folder}. Found: {contents(folder)}")
@@ -73,9 +75,20 @@ def open_data(
 
     for folder in sources.values():
         _refuse_nested_data(folder)
+    if list(sources) == ["train"]:
+        beside = {file.partition("/")[0] for file in point_files(root)} - {sources["train"].name}
+        if beside:
+            raise ValueError(
+                f"{sources['train']} could be a split or a category, as there are shapes beside it: "
+                f"{some(beside)}. Name that folder itself, or rename it"
+            )
     if "all" in sources and not point_files(root):
         raise ValueError(f"no data recognised in {path}. Found: {contents(root)}. Expected {_EXPECTED}")
     return open_shapes(root, sources, scanning)
+
+
+def _has_scans(folder: Path) -> bool:
+    return any(entry.name.lower() in _SCAN_FOLDERS and entry.is_dir() for entry in folder.iterdir())
 
 
 def _refuse_nested_data(folder: Path) -> None:
@@ -85,7 +98,7 @@ def _refuse_nested_data(folder: Path) -> None:
         inner = Path(parent)
         folders[:] = [name for name in folders if not is_hidden(name)]
         if inner != folder and (
-            split_folders(inner) or "partial" in folders or is_mvp(inner) or is_shapenet(inner)
+            split_folders(inner) or _has_scans(inner) or is_mvp(inner) or is_shapenet(inner)
         ):
             nested.append(str(inner))
             folders.clear()

@@ -32,7 +32,7 @@ class _Rows:
             import h5py
 
             with naming(self._path):
-                file = h5py.File(self._path, "r", locking=False)
+                file = h5py.File(self._path, "r")
                 if not all(key in file for key in self._keys):
                     raise ValueError(f"found the arrays {', '.join(file)}; expected {', '.join(self._keys)}")
             self._opened = os.getpid(), [file[key] for key in self._keys]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from sumi_refiner.data.files import paired_files, point_files, without_suffix
 from sumi_refiner.data.shape import Shape, surface_points, unit_shape
@@ -178,4 +179,5 @@ def _label(file: str) -> Label:
 
 
 def _read_meshes(folder: Path, files: Iterable[str]) -> Iterator[Mesh]:
-    return (read_mesh(folder / file) for file in files)
+    waiting = tqdm(files, "reading shapes", leave=False, unit="file", delay=3, disable=None)
+    return (read_mesh(folder / file) for file in waiting)

@@ -21,12 +21,15 @@ _TEST_SHAPES = {"ShapeNet-55": 10518, "ShapeNet-34": 3400, "ShapeNet-Unseen21": 
 
 
 def crop(cloud: np.ndarray, viewpoint: np.ndarray, removed: int, count: int) -> np.ndarray:
-    """Drop the `removed` points of an (N, 3) cloud nearest to `viewpoint`, and thin the rest to (count, 3).
+    """Drop the `removed` points of an (N, 3) float32 cloud nearest to `viewpoint`, and keep `count`.
 
-    The thinning is farthest point sampling from the nearest point that is left.
+    They are kept by farthest point sampling from the nearest point that is left.
     """
-    x, y, z = np.ascontiguousarray(cloud.T) - viewpoint[:, None]
-    rest = cloud.take(np.argsort(np.sqrt(x * x + y * y + z * z))[removed:], axis=0)
+    # torch's norm rounds as the hosts' does, and a last bit can decide where the sampling starts.
+    distances = torch.linalg.vector_norm(torch.from_numpy(cloud) - torch.from_numpy(viewpoint), dim=1).numpy()
+    # A stable argsort, several times faster: the bits of positive floats sort as the floats do.
+    order = np.sort(distances.view(np.int32).astype(np.int64) << 32 | np.arange(len(cloud))) & 0xFFFFFFFF
+    rest = cloud.take(order[removed:], axis=0)
     return rest.take(farthest_points(torch.from_numpy(rest)[None], count)[0].numpy(), axis=0)
 
 

@@ -58,6 +58,9 @@ class Monitor:
         if self._first_step < step < self._steps:
             left = (time.monotonic() - self._start) / (step - self._first_step) * (self._steps - step)
             line += f"; {tqdm.format_interval(left)} left"
+        self.say(line)
+
+    def say(self, line: str) -> None:
         if self._progress:
             tqdm.write(line, file=sys.stderr)
 

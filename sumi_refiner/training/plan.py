@@ -63,24 +63,31 @@ def make_model(settings: Settings, data: Data, run: Run) -> SUMICompletion:
     """Build or load the run's model. A checkpoint's weights are put into it later."""
     if run.checkpoint.exists() and run.last.exists():
         return SUMICompletion.from_pretrained(run.last)
+    start = None
     if settings.start_from is not None:
-        if settings.model_args:
-            raise ValueError(
-                f"cannot set {', '.join(settings.model_args)} of a model that is already trained "
-                f"({settings.start_from}); to train a new one, use --preset scratch"
-            )
-        return SUMICompletion.from_pretrained(
+        start = SUMICompletion.from_pretrained(
             BUNDLED if settings.start_from == "bundled" else settings.start_from
         )
+    arguments = {} if start is None else dict(start.config)
+    if not data.protocol.is_benchmark:
+        arguments["frame"] = "scan"  # So that the result completes scans in any frame.
+    elif start is None:
+        arguments["dense_points"] = len(data.val[0][1])
 
-    arguments: dict[str, Any] = {"frame": "scan"}
-    if data.protocol.is_benchmark:
-        arguments = {"frame": "data", "dense_points": len(data.val[0][1])}
     torch.manual_seed(settings.seed)
     try:
-        return SUMICompletion(**arguments | settings.model_args)
+        model = SUMICompletion(**arguments | settings.model_args)
     except TypeError as error:
         raise ValueError(f"cannot build the model with {settings.model_args}: {error}") from error
+    if start is not None:
+        try:
+            model.load_state_dict(start.state_dict())
+        except RuntimeError as error:
+            raise ValueError(
+                f"the weights to start from ({settings.start_from}) do not fit {settings.model_args}; "
+                "to train a new model, use --preset scratch"
+            ) from error
+    return model
 
 
 def evaluation_defaults(model: Path, data: Path) -> dict[str, Any]:

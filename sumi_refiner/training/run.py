@@ -60,7 +60,7 @@ class Run:
             return None
         with _reading(self._record):
             saved = _versioned(self._record.read_text(encoding="utf-8"))
-            return Record(**saved | {"settings": Settings(**saved["settings"])})
+            return Record(settings=Settings(**saved.pop("settings")), **saved)
 
     def check_free(self) -> None:
         """Refuse a folder that a new run would spoil."""

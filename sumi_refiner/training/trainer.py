@@ -74,6 +74,12 @@ def train(
             folder.write_record(record)
             monitor = Monitor(folder.logs, loop.progress.step, loop.steps, progress)
             loop.monitor = stack.enter_context(closing(monitor))
+            start = record.settings.start_from
+            monitor.say(
+                f"{data.protocol.name}: {len(data.train):,} samples, and {len(data.val):,} to validate on. "
+                f"Preset {record.preset}{f', starting from {start!r}' if start else ''}; "
+                f"{accelerator.num_processes} x {accelerator.device.type}"
+            )
         stack.enter_context(_denormals_flushed())
         loop.run()
     accelerator.wait_for_everyone()

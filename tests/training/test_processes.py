@@ -1,0 +1,62 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sumi_refiner import SUMICompletion
+from sumi_refiner.training import train
+from tests.training import runs
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="exact on the CPU; needs Linux's loopback"
+)
+
+
+def start(*arguments, **environment):
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())} | environment
+    command = [sys.executable, "-m", "tests.training.runs", *arguments]
+    return subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2])
+
+
+def finish(*processes):
+    try:
+        return [process.wait(timeout=300) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_a_run_killed_while_saving_resumes_bit_for_bit(boxes, tmp_path):
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    assert finish(start("die_while_saving", boxes, killed, TMPDIR=str(tmp_path))) == [-signal.SIGKILL]
+    assert list(killed.glob(".*.tmp.*"))
+    SUMICompletion.from_pretrained(killed)
+
+    assert train(boxes, killed, resume=True) == train(boxes, unbroken, **runs.KILLED)
+    torch.testing.assert_close(runs.saved_tensors(killed), runs.saved_tensors(unbroken), rtol=0, atol=0)
+    assert not list(killed.glob(".*.tmp.*"))
+
+
+def test_two_processes_give_the_gradients_and_table_of_one(boxes, tmp_path):
+    group = {
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    pair = [
+        start("one_of_two", boxes, tmp_path, RANK=rank, LOCAL_RANK=rank, OMP_NUM_THREADS="1", **group)
+        for rank in "01"
+    ]
+    assert finish(*pair) == [0, 0]
+    for variant in runs.VARIANTS:
+        alone = runs.first_gradients(boxes, tmp_path / f"{variant} alone", variant)
+        assert max(gradient.abs().max() for gradient in alone.values()) > 1e-2
+        for rank in "01":
+            torch.testing.assert_close(load_file(tmp_path / f"{variant}{rank}"), alone, rtol=0, atol=1e-5)
+    assert (tmp_path / "table0").read_text() == (tmp_path / "table1").read_text() == runs.table(boxes)
