@@ -12,7 +12,7 @@ from torch import Tensor
 
 Generators = torch.Generator | list[torch.Generator]
 # The noise-to-signal ratio at the noisy end of the light schedule, whatever its length.
-LIGHT_NOISE = 0.2
+LIGHT_NOISE = 0.05
 
 
 class HasPoints(Protocol):
@@ -25,10 +25,9 @@ PredictionT = TypeVar("PredictionT", bound=HasPoints)
 
 def make_scheduler(num_train_timesteps: int, *, light: bool) -> DDPMScheduler:
     """A schedule that ends in pure noise or, if `light`, in a little."""
-    options = {"beta_schedule": "squaredcos_cap_v2"}
-    if light:
-        beta = math.log1p(LIGHT_NOISE**2) / num_train_timesteps
-        options = {"beta_schedule": "linear", "beta_start": 0.2 * beta, "beta_end": 1.8 * beta}  # type: ignore[dict-item]
+    # Equal betas: smaller ones at the clean end would be lost in the scheduler's float32 tables.
+    beta = math.log1p(LIGHT_NOISE**2) / num_train_timesteps
+    options = {"beta_start": beta, "beta_end": beta} if light else {"beta_schedule": "squaredcos_cap_v2"}
     return DDPMScheduler(num_train_timesteps, prediction_type="sample", clip_sample=False, **options)
 
 

@@ -74,7 +74,7 @@ class LocalDenoiser(nn.Module):
         heading = heading_axes(surface)
         reflections, centre = mirrors(heading), _mirror_centre(surface, conditions.start.detach(), heading)
 
-        fused = self._fuse(conditions, surface, nearest_planes(coarse, surface, reflections, centre))
+        fused = self._fuse(conditions, surface, nearest_planes(coarse.detach(), surface, reflections, centre))
         features = rearrange(self.expand(fused), "b n (split c) -> b (n split) c", split=self.split)
         points = conditions.start + self.first_head(fused).reshape_as(conditions.start)
         parents = coarse.detach().repeat_interleave(self.split, dim=1)
@@ -82,7 +82,8 @@ class LocalDenoiser(nn.Module):
         def predict(x_t: Tensor | None, time: Tensor | None) -> Prediction:
             nonlocal points, features
             here = points.detach()
-            planes = nearest_planes(here, surface, reflections, centre)
+            # Landing on a plane undoes any earlier move across it, and the gradient has to know that.
+            planes = nearest_planes(points, surface, reflections, centre)
             seen, pulls = [(here - parents).mT], []
             if x_t is not None and time is not None:
                 offsets = neighbour_offsets(here, x_t, NOISY_NEIGHBOURS)

@@ -1,6 +1,6 @@
 """The measured surface: evenly spread points, the plane at each, and their mirror images.
 
-Nothing here is learned or differentiated. Neighbourhoods are laid out as (B, 3, k, N), with the points
+Nothing here is learned. Neighbourhoods are laid out as (B, 3, k, N), with the points
 last, because a CPU vectorises along the last axis and 3 or k would leave most of its lanes empty.
 """
 
@@ -100,14 +100,13 @@ def mirrors(heading: Tensor) -> Tensor:
     return torch.stack([identity, identity - flip_x, identity - flip_z, identity - flip_x - flip_z], dim=1)
 
 
-@torch.no_grad()
 def nearest_planes(queries: Tensor, surface: Surface, reflections: Tensor, centre: Tensor) -> Planes:
     """For (B, N, 3) queries, the nearest point of each of the surface's V mirror images.
 
     `reflections` (B, V, 3, 3) act about `centre` (B, 1, 3). Reflecting the queries in place of the
-    surface lets all the images share one search.
+    surface lets all the images share one search. The vectors are differentiable in the queries.
     """
-    images = transform((queries - centre)[:, None], reflections) + centre[:, None]
+    images = transform((queries.detach() - centre)[:, None], reflections) + centre[:, None]
     nearest = ops.knn_indices(images.flatten(1, 2), surface.points, 1, point_lengths=surface.lengths)
     nearest = nearest.reshape(images.shape[:3])
 
