@@ -14,7 +14,7 @@ from .views import Tap, view_of
 
 
 class AdaPoinTrAdapter(PatchedHost):
-    """Returns (coarse, dense) in eval mode and (coarse, denoised coarse, denoised fine, dense) in training."""
+    """Returns (coarse, dense), and in training (coarse, denoised coarse, denoised fine, dense)."""
 
     host_attributes = ("base_model", "decode_head", "num_query", "factor", "trans_dim")
 

@@ -51,6 +51,7 @@ def _prepare_process() -> None:
     sys.meta_path.insert(0, _ModelsFinder())
     logger = logging.getLogger("sumi_refiner")
     logger.addHandler(_HostLogHandler())
+    logger.setLevel(logging.WARNING)
     logger.propagate = False
 
 

@@ -34,7 +34,7 @@ def patch(model: nn.Module, freeze_host: bool = False, **refiner_options: Any) -
             widths and `up_factor` are read from the host, and `group_size` is by default the largest that
             leaves 2,048 points to diffuse.
     """
-    adapter = _adapter_for(model)
+    adapter: Any = _adapter_for(model)
     coarse_points, up_factor, keypoint_dim, symmetry_dim = adapter.read_sizes(model)
     if fixed := sorted(refiner_options.keys() & {"up_factor", "keypoint_dim", "symmetry_dim", "coarse_dim"}):
         raise ValueError(f"The host decides {' and '.join(fixed)}: leave that out of patch's options.")
@@ -43,7 +43,7 @@ def patch(model: nn.Module, freeze_host: bool = False, **refiner_options: Any) -
     refiner = SUMIRefiner(keypoint_dim, symmetry_dim, up_factor, **refiner_options)
 
     patched: Any = model
-    patched.__class__ = _patched_class(adapter, type(model))
+    patched.__class__ = _patched_class(adapter, patched.__class__)
     patched.fine = refiner.to(next(model.parameters())).train(model.training)
     if type(patched.loss_func).__name__ == "ChamferDistanceL1":
         patched.loss_func = GuardedChamferL1(patched.loss_func)
@@ -124,7 +124,7 @@ def _patched_class(adapter: type[PatchedHost], host_class: type[nn.Module]) -> t
     return type(f"{host_class.__name__}SUMI", (adapter, host_class), members)
 
 
-def _blank_patched(adapter: type[PatchedHost], host_class: type[nn.Module]) -> PatchedHost:
+def _blank_patched(adapter: type, host_class: type) -> PatchedHost:
     return object.__new__(_patched_class(adapter, host_class))
 
 

@@ -53,7 +53,7 @@ class SmallTransformer(nn.Module):
 
 
 class SmallAdaPoinTr(nn.Module):
-    """AdaPoinTr's contracts: denoising queries and a 4-tuple in training, BatchNorm, and a loss in two parts."""
+    """AdaPoinTr's contracts: denoising queries and a 4-tuple in training, BatchNorm, and two losses."""
 
     def __init__(self):
         super().__init__()

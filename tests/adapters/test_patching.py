@@ -348,7 +348,8 @@ def test_every_shipped_config_patches_at_full_size(name):
 
     checkout, distinct = checkout_or_skip(name), {}
     for path in sorted(checkout.glob(f"cfgs/*/{name}.yaml")):
-        if config := yaml.safe_load(path.read_text()):  # PoinTr's Completion3D file holds only a comment
+        config = yaml.safe_load(path.read_text())
+        if isinstance(config, dict):  # PoinTr's file for Completion3D is a one-line note
             distinct[repr(config["model"])] = path.parent.name
     assert len(distinct) >= 3
 

@@ -1,0 +1,200 @@
+"""The stand-ins against plain statements of the originals' rules."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sumi_refiner.adapters import extensions, install_extensions
+
+SYMMCOMPLETION_WRAPPER = "extensions.Pointnet2.pointnet2.pointnet2_utils"
+
+
+@pytest.fixture(autouse=True)
+def clean_imports(monkeypatch, tmp_path):
+    """No stand-in is installed or imported, and a host's `extensions` folder is on the path."""
+    finders = [finder for finder in sys.meta_path if not isinstance(finder, extensions._StandInFinder)]
+    monkeypatch.setattr(sys, "meta_path", finders)
+    for wrapper in (SYMMCOMPLETION_WRAPPER, "extensions.emd.emd_module"):
+        path = tmp_path / f"{wrapper.replace('.', '/')}.py"
+        path.parent.mkdir(parents=True)
+        path.write_text("IS_THE_HOSTS = True")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def take_modules():
+        owned = {*extensions._STAND_INS, "extensions"}
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in owned}
+
+    earlier = take_modules()
+    yield
+    take_modules()
+    sys.modules.update(earlier)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def random(request):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: (torch.rand(shape, generator=generator) - 0.5).to(request.param)
+
+
+def stand_in(name):
+    install_extensions()
+    return importlib.import_module(name)
+
+
+def squared_distances(a, b):
+    return (a[:, :, None] - b[:, None]).square().sum(-1)
+
+
+def reference_sampling(points, count, skip_origin):
+    distances, picks = [1e10] * len(points), [0]
+    while len(picks) < count:
+        best, best_index = -1, 0
+        for index, point in enumerate(points):
+            if not (skip_origin and sum(x * x for x in point) <= 1e-3):
+                to_last = sum((x - y) ** 2 for x, y in zip(point, points[picks[-1]], strict=True))
+                distances[index] = min(distances[index], to_last)
+                if distances[index] > best:
+                    best, best_index = distances[index], index
+        picks.append(best_index)
+    return picks
+
+
+def test_installing_twice_changes_nothing_and_every_module_has_a_spec():
+    names, finders = install_extensions(), len(sys.meta_path)
+    assert install_extensions() == names and len(sys.meta_path) == finders
+    assert {"chamfer", "pointnet2_ops", "pointnet2_cuda", "knn_cuda", "emd", "gridding"} <= set(names)
+    for name in names:
+        module = importlib.import_module(name)
+        assert importlib.util.find_spec(name).name == name
+        assert inspect.getmodule(module) is module and not hasattr(module, "__file__")
+
+
+def test_a_real_extension_and_its_wrapper_are_left_alone_but_a_source_folder_is_not(tmp_path):
+    (tmp_path / "pointnet2_cuda.py").write_text("IS_COMPILED = True")
+    (tmp_path / "chamfer").mkdir()
+    importlib.invalidate_caches()
+
+    assert "pointnet2_cuda" not in install_extensions()
+    assert stand_in("pointnet2_cuda").IS_COMPILED and stand_in(SYMMCOMPLETION_WRAPPER).IS_THE_HOSTS
+    assert callable(stand_in("chamfer").forward)
+
+
+@pytest.mark.parametrize(
+    "name", ["gridding", "gridding_distance", "cubic_feature_sampling", "expansion_penalty"]
+)
+def test_a_placeholder_refuses_to_be_called(name):
+    with pytest.raises(NotImplementedError, match=f"{name}.forward was called.*Compile"):
+        stand_in(name).forward(torch.zeros(1))
+
+
+def test_emd_is_nan_with_one_notice_and_cannot_be_trained_on(random, caplog):
+    emd, cloud = stand_in("extensions.emd.emd_module").emdModule(), random(2, 8, 3)
+    for _ in range(2):
+        distances, assignment = emd(cloud, cloud, 0.005, 100)
+    assert distances.shape == assignment.shape == (2, 8) and distances.isnan().all()
+    assert caplog.text.count("EMD is not computed") == 1
+    with pytest.raises(NotImplementedError, match="Training on EMD"):
+        emd(cloud.requires_grad_(), cloud, 0.005, 100)
+
+
+def test_chamfer_values_indices_and_gradients(random):
+    a, b = random(2, 30, 3).requires_grad_(), random(2, 3, 45).mT.requires_grad_()
+    squared, upstream = squared_distances(a, b), [random(2, 30), random(2, 45)]
+    (there, in_b), (back, in_a) = squared.min(2), squared.min(1)
+    expected = [there.detach(), back.detach(), in_b.int(), in_a.int()]
+    gradients = list(torch.autograd.grad([there, back], [a, b], upstream))
+
+    chamfer = stand_in("chamfer")
+    assert_close(chamfer.forward(a, b), expected)
+    assert_close(chamfer.backward(a, b, *expected[2:], *upstream), gradients)
+
+    filled = [torch.zeros_like(tensor) for tensor in expected]
+    filled_gradients = [torch.zeros_like(tensor) for tensor in gradients]
+    stand_in("chamfer_3D").forward(a, b, *filled)
+    stand_in("chamfer_3D").backward(a, b, *filled_gradients, *upstream, *expected[2:])
+    assert_close([filled, filled_gradients], [expected, gradients])
+
+
+@pytest.mark.parametrize("count", [1, 12, torch.tensor(25), 40])
+@pytest.mark.parametrize("module", ["pointnet2_ops.pointnet2_utils", SYMMCOMPLETION_WRAPPER])
+def test_sampling_follows_each_hosts_rule(random, module, count):
+    points = random(4, 30, 3)
+    points[0, 20:] = 0
+    points[1, :5] *= 0.03
+    points[2] = 0
+    picks = stand_in(module).furthest_point_sample(points, count)
+
+    assert picks.dtype == torch.int32
+    skip_origin = module.startswith("pointnet2_ops")
+    assert picks.tolist() == [reference_sampling(cloud, count, skip_origin) for cloud in points.tolist()]
+
+
+def test_gathering_and_interpolating_with_their_gradients(random):
+    utils, buffers = stand_in("pointnet2_ops.pointnet2_utils"), stand_in("pointnet2_cuda")
+    features, weight = random(2, 5, 9).requires_grad_(), random(2, 7, 3).requires_grad_()
+    idx = ((random(2, 7, 3) + 0.5) * 9).int()
+    grouped = torch.stack([features[cloud][:, idx[cloud].long()] for cloud in range(2)])
+
+    for operator, wrapper, sizes, arguments, expected in [
+        (utils.gather_operation, "gather_points", (9, 7), [idx[..., 0]], grouped[..., 0]),
+        (utils.grouping_operation, "group_points", (9, 7, 3), [idx], grouped),
+        (
+            utils.three_interpolate,
+            "three_interpolate",
+            (9, 7),
+            [idx, weight],
+            (grouped * weight[:, None]).sum(3),
+        ),
+    ]:
+        upstream, result = random(*expected.shape), operator(features, *arguments)
+        (gradient,) = torch.autograd.grad(expected, features, upstream, retain_graph=True)
+        assert_close(result, expected)
+        result -= 1  # SymmCompletion changes a result in place
+        assert_close(
+            torch.autograd.grad(result, [features, weight], upstream, allow_unused=True), (gradient, None)
+        )
+
+        out, out_gradient = torch.empty_like(expected), torch.zeros_like(gradient)
+        getattr(buffers, f"{wrapper}_wrapper")(2, 5, *sizes, features, *arguments, out)
+        getattr(buffers, f"{wrapper}_grad_wrapper")(2, 5, *sizes, upstream, *arguments, out_gradient)
+        assert_close([out, out_gradient], [expected, gradient])
+
+
+def test_three_nn(random):
+    unknown, known = random(2, 7, 3).requires_grad_(), random(2, 20, 3)
+    squared, indices = squared_distances(unknown, known).detach().topk(3, largest=False)
+    found = stand_in(SYMMCOMPLETION_WRAPPER).three_nn(unknown, known)
+    assert_close(found, (squared.sqrt(), indices.int()))
+    assert not found[0].requires_grad
+
+    filled = [torch.empty_like(x) for x in found]
+    stand_in("pointnet2_cuda").three_nn_wrapper(2, 7, 20, unknown, known, *filled)
+    assert_close(filled, [squared, indices.int()])
+
+
+def test_ball_query_takes_the_first_hits_and_pads_with_the_first(random):
+    points, centres = random(2, 40, 3), 1.5 * random(2, 25, 3)
+    found = stand_in("pointnet2_ops.pointnet2_utils").ball_query(0.35, 4, points, centres)
+    hits = [
+        row.nonzero()[:, 0].tolist() for row in (squared_distances(centres, points) < 0.35**2).flatten(0, 1)
+    ]
+
+    assert {0, 2, 5} <= {len(row) for row in hits}
+    assert found.dtype == torch.int32
+    assert found.flatten(0, 1).tolist() == [(row + (row[:1] or [0]) * 4)[:4] for row in hits]
+    filled = torch.zeros_like(found)
+    stand_in("pointnet2_cuda").ball_query_wrapper(2, 40, 25, 0.35, 4, centres, points, filled)
+    assert_close(filled, found)
+
+
+@pytest.mark.parametrize("dimensions", [3, 6])
+def test_knn_in_both_layouts(random, dimensions):
+    reference, query, knn = random(2, 20, dimensions), random(2, 7, dimensions), stand_in("knn_cuda").KNN
+    squared, indices = squared_distances(query, reference).topk(4, largest=False)
+    assert_close(knn(4, transpose_mode=True)(reference, query), (squared.sqrt(), indices))
+    assert_close(knn(4)(reference.mT, query.mT), (squared.sqrt().mT, indices.mT))
