@@ -1,0 +1,102 @@
+"""What a patch costs on the real hosts, and our network beside SymmCompletion: python -m benchmarks.hosts
+
+Set SUMI_POINTR and SUMI_SYMMCOMPLETION to their checkouts. Every model has its PCN size, random weights and
+our operators.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial as bind
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.real_hosts import CHECKOUT_VARIABLES, build_host, find_checkout
+from benchmarks.timing import Row, Work, compare, print_table
+from sumi_refiner import SUMICompletion
+from sumi_refiner.adapters import patch
+from sumi_refiner.data.augment import block
+from sumi_refiner.data.simulate import simulate_pair
+
+# The most time that a patched host may take, as a multiple of the stock host's.
+MOST_TIME = 1.25
+TRAINING_BATCH = 16
+
+
+def scans(count: int, device: str) -> list[Tensor]:
+    """Depth scans (count, 2048, 3) and their targets (count, 16384, 3)."""
+    rng, shapes = np.random.default_rng(0), [block((1, 0.6, 0.7), (0, 0, 0), sides=8)]
+    pairs = [simulate_pair(shapes, 0, rng, augment=False) for _ in range(count)]
+    return [torch.from_numpy(np.stack(clouds)).to(device) for clouds in zip(*pairs, strict=True)]
+
+
+def inference(model: nn.Module, device: str) -> Work:
+    return bind(torch.no_grad()(model.to(device).eval().__call__), scans(1, device)[0])
+
+
+def patch_row(name: str, stock: nn.Module, device: str) -> Row:
+    ours, theirs = inference(patch(copy.deepcopy(stock)), device), inference(stock, device)
+    torch.testing.assert_close(ours(), theirs(), atol=1e-5, rtol=0)
+    row = compare(
+        f"patched {name}, one cloud", ours, f"stock {name}", theirs, target=1 / MOST_TIME, device=device
+    )
+    return replace(row, note=f"{row.seconds / row.peer_seconds:.2f}x the stock time")
+
+
+def network_row(stock: nn.Module, device: str) -> Row:
+    ours, theirs = inference(SUMICompletion(), device), inference(stock, device)
+    return compare(
+        "SUMICompletion(), one cloud", ours, "stock SymmCompletion", theirs, target=2, device=device
+    )
+
+
+def training_step(model: nn.Module, loss: Callable[..., Tensor], device: str, batch: int) -> Work:
+    partial, target = scans(batch, device)
+    optimizer = torch.optim.AdamW(model.to(device).train().parameters(), 1e-4)
+
+    def step() -> None:
+        loss(model(partial), target).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def peak_gigabytes(step: Work) -> float:
+    """The most GPU memory that a step takes beyond the weights, optimiser state and data."""
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - held) / 1e9
+
+
+def training_row(stock: nn.Module, device: str, batch: int = TRAINING_BATCH) -> Row:
+    ours = training_step(SUMICompletion(), SUMICompletion.loss, device, batch)
+    theirs = training_step(stock, lambda clouds, target: stock.get_loss(clouds, target)[0], device, batch)
+    work = f"SUMICompletion(), training step of {batch}"
+    row = compare(work, ours, "stock SymmCompletion", theirs, target=2, device=device)
+    return replace(
+        row, note=f"peak memory {peak_gigabytes(ours):.1f} GB against {peak_gigabytes(theirs):.1f} GB"
+    )
+
+
+def rows() -> Iterator[Row]:
+    for name, variable in CHECKOUT_VARIABLES.items():
+        if find_checkout(name) is None:
+            print(f"{name} is left out: set {variable} to its checkout.", file=sys.stderr)
+            continue
+        torch.manual_seed(0)
+        stock = build_host(name)
+        for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+            yield patch_row(name, stock, device)
+            if name == "SymmCompletion":
+                yield network_row(stock, device)
+                if device == "cuda":
+                    yield training_row(stock, device)
+
+
+if __name__ == "__main__":
+    print_table(rows())
