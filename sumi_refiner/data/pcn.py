@@ -23,7 +23,6 @@ from sumi_refiner.io import read_points
 
 PCN = Protocol("PCN", "pcn", "as stored", by_category=True, test_samples=1200)
 SYNSETS = ("02691156", "02933112", "02958343", "03001627", "03636649", "04256520", "04379243", "04530566")
-_MIRRORS = np.array([[-1, 1, -1], [-1, 1, 1], [1, 1, -1], [1, 1, 1]], dtype=np.float32)
 
 
 def is_pcn_split(folder: Path) -> bool:
@@ -66,8 +65,8 @@ class PCNSplit(Split):
                 f"but {self._complete[0]} has {self._target_points:,}"
             )
         partial = pad_scan(scan, self._scan_points, rng)
-        if training:
-            for axis in np.flatnonzero(_MIRRORS[rng.integers(len(_MIRRORS))] < 0):
+        for axis in (0, 2):
+            if training and rng.random() < 0.5:
                 partial[:, axis] *= -1
                 target[:, axis] *= -1
         return partial, target

@@ -66,7 +66,7 @@ class Scores:
         """Everything that must agree before two tables can be compared."""
         shapes = len({label.shape for label in self.labels})
         return {
-            "split": f"{self.split}, {len(self.labels):,} samples of {shapes:,} shapes",
+            "split": f"{self.split}, {len(self.labels):,} samples of {shapes:,} shape{'s' * (shapes != 1)}",
             "points": "{:,} in, {:,} out, {:,} in the target".format(*self.points),
             "diffusion steps": "none" if self.steps is None else str(self.steps),
             "frame": self.protocol.frame,
