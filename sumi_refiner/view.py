@@ -148,7 +148,7 @@ def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: str) -
     picture = graph_objects.Figure()
     clouds, labels = _framed(measured, generated, up)
     for cloud, label, colour in zip(clouds, labels, (MEASURED_COLOUR, GENERATED_COLOUR), strict=True):
-        # plotly turns its scenes about z, and has no lighting for points: outline them, and shade them by height.
+        # plotly turns its scenes about z. It cannot light points, so they are outlined and shaded by height.
         x, y, z = (cloud @ upright("z").T).astype(np.float32).T
         shades = [f"rgb{tuple(round(channel * share) for channel in colour)}" for share in (0.55, 1)]
         marker = {"size": 2.5, "color": z, "colorscale": shades, "cmin": -1.5, "cmax": 0.8}

@@ -152,3 +152,9 @@ def test_the_demo_completes_and_draws_with_the_bundled_model(run):
     assert status == 0 and names == {"sumi-demo-scan.ply", "sumi-demo.ply", "sumi-demo.png", "sumi-demo.html"}
     assert all(name in printed for name in names)
     assert len(io.read_points("sumi-demo.ply")) > len(io.read_points("sumi-demo-scan.ply"))
+
+
+def test_a_model_for_posed_benchmark_shapes_gets_a_note(run):
+    small_model(frame="data").save_pretrained("posed")
+    status, _, errors = run("complete scan.ply --model posed")
+    assert status == 0 and "posed benchmark shapes" in errors
