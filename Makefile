@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The torch that the project is developed against; `make test TORCH=torch==2.4.0` tries another.
 TORCH ?= torch==2.13.0
 
-.PHONY: test demo
+.PHONY: test demo speed gpu-check dist
 
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -14,6 +14,21 @@ test: $(VENV)/.dev
 
 demo: $(VENV)/.view
 	$(BIN)/sumi-refiner demo
+
+speed: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed
+
+# Installs nothing, so that it runs with no network: PYTHON must already have the dev extra.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device')"
+	$(PYTHON) -m pytest $$(find tests -name 'test_*cuda*.py')
+	$(PYTHON) -m benchmarks.speed --gpu-only
+
+dist: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet build twine
+	rm -rf dist
+	$(BIN)/python -m build
+	$(BIN)/python -m twine check --strict dist/*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -37,20 +37,30 @@ def inference(model: nn.Module, device: str) -> Work:
     return bind(torch.no_grad()(model.to(device).eval().__call__), scans(1, device)[0])
 
 
+def untrained(*models: nn.Module) -> str:
+    counts = (f"{sum(map(torch.numel, model.parameters())) / 1e6:.1f} M" for model in models)
+    return f"{' against '.join(counts)} parameters, untrained"
+
+
 def patch_row(name: str, stock: nn.Module, device: str) -> Row:
-    ours, theirs = inference(patch(copy.deepcopy(stock)), device), inference(stock, device)
+    patched = patch(copy.deepcopy(stock))
+    ours, theirs = inference(patched, device), inference(stock, device)
     torch.testing.assert_close(ours(), theirs(), atol=1e-5, rtol=0)
     row = compare(
         f"patched {name}, one cloud", ours, f"stock {name}", theirs, target=1 / MOST_TIME, device=device
     )
-    return replace(row, note=f"{row.seconds / row.peer_seconds:.2f}x the stock time")
+    return replace(
+        row, note=f"{row.seconds / row.peer_seconds:.2f}x the stock time; {untrained(patched, stock)}"
+    )
 
 
 def network_row(stock: nn.Module, device: str) -> Row:
-    ours, theirs = inference(SUMICompletion(), device), inference(stock, device)
-    return compare(
+    model = SUMICompletion()
+    ours, theirs = inference(model, device), inference(stock, device)
+    row = compare(
         "SUMICompletion(), one cloud", ours, "stock SymmCompletion", theirs, target=2, device=device
     )
+    return replace(row, note=untrained(model, stock))
 
 
 def training_step(model: nn.Module, loss: Callable[..., Tensor], device: str, batch: int) -> Work:
@@ -83,19 +93,18 @@ def training_row(stock: nn.Module, device: str, batch: int = TRAINING_BATCH) -> 
     )
 
 
-def rows() -> Iterator[Row]:
+def rows(device: str = "cpu") -> Iterator[Row]:
     for name, variable in CHECKOUT_VARIABLES.items():
         if find_checkout(name) is None:
             print(f"{name} is left out: set {variable} to its checkout.", file=sys.stderr)
             continue
         torch.manual_seed(0)
         stock = build_host(name)
-        for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-            yield patch_row(name, stock, device)
-            if name == "SymmCompletion":
-                yield network_row(stock, device)
-                if device == "cuda":
-                    yield training_row(stock, device)
+        yield patch_row(name, stock, device)
+        if name == "SymmCompletion":
+            yield network_row(stock, device)
+            if device == "cuda":
+                yield training_row(stock, device)
 
 
 if __name__ == "__main__":

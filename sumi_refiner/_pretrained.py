@@ -38,7 +38,7 @@ class Pretrained(nn.Module):
 
     @classmethod
     def from_pretrained(cls: type[ModuleT], folder: str | os.PathLike[str]) -> ModuleT:
-        """Load what `save_pretrained` wrote, in float32 on the CPU and in eval mode. Every weight must fit."""
+        """Load what `save_pretrained` wrote, strictly: in float32, on the CPU and in eval mode."""
         folder = Path(folder)
         for name in (CONFIG_FILE, WEIGHTS_FILE):
             if not (folder / name).is_file():
@@ -54,7 +54,7 @@ class Pretrained(nn.Module):
             raise ValueError(f"{folder} holds {kind or 'some other model'}, but a {cls.KIND} is needed")
         if version != FORMAT_VERSION:
             raise ValueError(
-                f"{folder} has format version {version}, but this sumi-refiner reads {FORMAT_VERSION}: upgrade it"
+                f"{folder} has format version {version}, not {FORMAT_VERSION}: upgrade sumi-refiner"
             )
         try:
             with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's random numbers.

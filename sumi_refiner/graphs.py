@@ -24,7 +24,7 @@ def capture(module: nn.Module, *inputs: Tensor | None, **options: Any) -> Callab
     recorded = _tensors(inputs, options)
 
     graph = torch.cuda.CUDAGraph()
-    # Autocast would free its cached weights when the caller's block ends, and the graph would still read them.
+    # Autocast frees its cached weights when the caller's block ends, but the graph would go on reading them.
     precision = torch.autocast(
         "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), cache_enabled=False
     )

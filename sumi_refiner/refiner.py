@@ -179,7 +179,7 @@ class SUMIRefiner(Pretrained):
         return Refinement(initial + moves.flatten(1, 2) * frame.scale, prediction, frame)
 
     def _run_local(self, conditions: Conditions, steps: int, generator: Generators | None) -> Prediction:
-        """Training unrolls the very loop that eval runs, so the network never meets an x_t it has not seen."""
+        """Training unrolls the loop that eval runs, so that both give the network the same kind of x_t."""
         if self.training:
             steps = min(steps, 2 * LOCAL_STEPS)
         first, predict = self.denoiser(conditions, min(1.0, LOCAL_STEPS / steps))

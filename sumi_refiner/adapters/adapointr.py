@@ -35,7 +35,7 @@ class AdaPoinTrAdapter(PatchedHost):
             coarse, dense = clouds
             clouds = (coarse, coarse[:, :0], dense[:, :0], dense)
         queries = transformer.output[0][:, : clouds[0].shape[1]]
-        return HostOutput(clouds, memory.output, queries)
+        return HostOutput(clouds, memory.output, queries, queries)
 
     def host_loss(self, clouds: Sequence[Tensor], gt: Tensor, *args: Any, **kwargs: Any) -> Any:
         coarse, denoised_coarse, _, dense = clouds

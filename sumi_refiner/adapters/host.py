@@ -26,6 +26,8 @@ class HostOutput(NamedTuple):
     clouds: Sequence[Tensor]
     keypoint_features: Tensor
     symmetry_features: Tensor
+    # A row for each coarse point, as wide as F_s.
+    coarse_features: Tensor
 
 
 class PatchedHost(nn.Module):
@@ -70,13 +72,14 @@ class PatchedHost(nn.Module):
         return self.host_loss(ret, gt, *args, **kwargs)
 
     def _refine(self, clouds: Sequence[Tensor], *conditions: Tensor, **options: Any) -> Sequence[Tensor]:
-        keypoint_features, symmetry_features, partial = conditions
+        keypoint_features, symmetry_features, coarse_features, partial = conditions
         coarse, dense = clouds[0], clouds[-1]
         predicted = coarse.shape[1] * self.fine.up_factor  # any further rows are appended input
         refined = self.fine(
             coarse,
             keypoint_features,
             symmetry_features,
+            coarse_features=coarse_features,
             partial=partial,
             initial=dense[:, :predicted],
             **options,

@@ -40,7 +40,7 @@ def patch(model: nn.Module, freeze_host: bool = False, **refiner_options: Any) -
         raise ValueError(f"The host decides {' and '.join(fixed)}: leave that out of patch's options.")
     if refiner_options.get("group_size") is None:
         refiner_options["group_size"] = default_group_size(coarse_points, up_factor)
-    refiner = SUMIRefiner(keypoint_dim, symmetry_dim, up_factor, **refiner_options)
+    refiner = SUMIRefiner(keypoint_dim, symmetry_dim, up_factor, coarse_dim=symmetry_dim, **refiner_options)
 
     patched: Any = model
     patched.__class__ = _patched_class(adapter, patched.__class__)

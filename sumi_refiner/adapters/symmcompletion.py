@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .host import HostOutput, PatchedHost, Sizes
@@ -29,7 +30,10 @@ class SymmCompletionAdapter(PatchedHost):
     def run_host(self, partial: Tensor) -> HostOutput:
         lstnet, encoder = Tap(self.lstnet), Tap(self.local_encoder)
         clouds = self.host_class.forward(view_of(self, lstnet=lstnet, local_encoder=encoder), partial)
-        return HostOutput(clouds, lstnet.output[2].mT, encoder.output.mT)
+        keypoint_features, symmetry_features = lstnet.output[2].mT, encoder.output.mT
+        # The coarse cloud is the mapped points, then the keypoints.
+        coarse_features = torch.cat([symmetry_features, keypoint_features], dim=1)
+        return HostOutput(clouds, keypoint_features, symmetry_features, coarse_features)
 
 
 def _input_width(layers: nn.Module) -> int:

@@ -70,7 +70,7 @@ def simulate_pair(
         scan = scan + rng.normal(0, rng.uniform(0.001, 0.008), scan.shape)
 
     if happens["upended"]:  # Depth cameras have y pointing down.
-        scan, target = scan * [1, -1, 1], target * np.float32([1, -1, 1])
+        scan, target = scan * [1, -1, 1], target * np.array([1, -1, 1], dtype=np.float32)
 
     padded = np.zeros((scan_points, 3), dtype=np.float32)
     padded[: len(scan)] = scan

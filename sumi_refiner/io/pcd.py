@@ -124,7 +124,7 @@ def _starts(sizes: list[int]) -> list[int]:
 
 def _read_ascii(stream: BinaryIO, fields: list[_Field], count: int) -> list[np.ndarray]:
     *starts, width = _starts([field.width for field in fields])
-    rows = text_rows(stream, count, width)
+    rows = text_rows(stream, count, width, last=True)
     return [rows[:, start] for start in starts]
 
 

@@ -14,7 +14,7 @@ OCTAVES = 5
 
 
 class Scope(NamedTuple):
-    """What self-attention sees: only the `anchors` (B, A) rows, with a `bias` (B, heads, N, A) on its scores."""
+    """The `anchors` (B, A), the only rows that self-attention sees, and a `bias` (B, heads, N, A)."""
 
     anchors: Tensor | None = None
     bias: Tensor | None = None

@@ -23,7 +23,7 @@ class Conditions(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """The clean cloud x0 (B, M, 3), its `features` (B, M, width), and `normals` (B, V, 3, M) of nearby planes."""
+    """x0 (B, M, 3), its `features` (B, M, width), and the `normals` (B, V, 3, M) of nearby planes."""
 
     points: Tensor
     features: Tensor

@@ -22,7 +22,7 @@ class Muon(torch.optim.AdamW):
 
     def __init__(self, model: nn.Module, lr: float, weight_decay: float) -> None:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in trained if not _suits_muon(p)], "weight_decay": 0.0},
             {"params": [p for p in trained if _suits_muon(p)]},
         ]
