@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 demo: $(VENV)/.view
 	$(BIN)/sumi-refiner demo
 
-speed: $(VENV)/.dev
+speed: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
 
 # Installs nothing, so that it runs with no network: PYTHON must already have the dev extra.
@@ -33,6 +33,6 @@ dist: | $(BIN)/python
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.dev $(VENV)/.view: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.view: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
 	touch $@

@@ -6,9 +6,16 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 import torch
-from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
-from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
+
+try:
+    from diffusers import DDPMScheduler
+    from diffusers.utils.torch_utils import randn_tensor
+except (AttributeError, RuntimeError) as error:
+    raise ImportError(
+        f"diffusers does not load beside torch {torch.__version__} ({error}). "
+        "With torch 2.4 or 2.5, run: pip install 'diffusers<0.41'"
+    ) from error
 
 Generators = torch.Generator | list[torch.Generator]
 # The noise-to-signal ratio at the noisy end of the light schedule, whatever its length.
