@@ -34,5 +34,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.dev $(VENV)/.bench $(VENV)/.view: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[$*]"
 	touch $@

@@ -95,7 +95,8 @@ def reverse_loop(
     return prediction
 
 
-@torch.compiler.assume_constant_result
+# Older compilers cannot treat a scheduler as a constant, so there the graph breaks around this function.
+@torch.compiler.assume_constant_result if torch.__version__ >= "2.13" else torch.compiler.disable
 def _plan(scheduler: DDPMScheduler, steps: int) -> tuple[tuple[float, float, float, float], ...]:
     """For each step, t / T and the weights of x0, the previous x_t and fresh noise that make its x_t.
 

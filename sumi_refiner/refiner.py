@@ -235,7 +235,7 @@ class SUMIRefiner(Pretrained):
 
 def _equal_clouds(name: str, clouds: Any) -> Tensor:
     """Rows of these clouds pair up with output rows, so `Pointclouds` must not be ragged."""
-    if not hasattr(clouds, "points_padded"):
+    if isinstance(clouds, Tensor) or not hasattr(clouds, "points_padded"):
         return clouds
     if not clouds.equisized:
         raise ValueError(f"{name} must hold clouds of one size, got {clouds.num_points_per_cloud().tolist()}")

@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.10", torch: "torch==2.4.0" }
+          - { python: "3.10", torch: "torch==2.4.0 numpy==1.26.4" }
           - { python: "3.12", torch: "torch==2.13.0" }
     steps:
       - uses: actions/checkout@v4

@@ -1,6 +1,7 @@
 """OBJ, OFF and STL files. Vertices are kept as stored: never merged, dropped or reordered."""
 
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from io import BytesIO
@@ -74,12 +75,15 @@ def read_stl(path: Path) -> Cloud:
 def _through_trimesh(load: Callable, data: bytes) -> Cloud:
     """Join the meshes that one of trimesh's loaders finds."""
     try:
-        loaded = load(BytesIO(data))
+        with warnings.catch_warnings():
+            # Before 2.3, numpy only warns of text that is not a number, and drops the rest.
+            warnings.filterwarnings("error", "string or file could not be read", DeprecationWarning)
+            loaded = load(BytesIO(data))
         parts = list(loaded["geometry"].values()) if "geometry" in loaded else [loaded]
         vertices, triangles = [np.empty((0, 3))], [np.empty((0, 3), np.int64)]
         for part in parts:
             triangles.append(np.asarray(part["faces"], np.int64).reshape(-1, 3) + sum(map(len, vertices)))
             vertices.append(part["vertices"])
-    except (ValueError, IndexError, OverflowError) as error:
+    except (ValueError, IndexError, OverflowError, DeprecationWarning) as error:
         raise damaged(excerpt(str(error))) from error
     return Cloud(np.concatenate(vertices), triangles=np.concatenate(triangles))

@@ -1,5 +1,7 @@
 """The default denoiser: global fusion runs once, and x_t enters late, by attention to nearby points."""
 
+from __future__ import annotations  # torch 2.4 cannot compile an inner function's `A | None`.
+
 from collections.abc import Callable
 
 import torch

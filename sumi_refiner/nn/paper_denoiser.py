@@ -1,5 +1,7 @@
 """The denoiser as the paper draws it: x_t enters first, by global attention."""
 
+from __future__ import annotations  # torch 2.4 cannot compile an inner function's `A | None`.
+
 from collections.abc import Callable
 
 from einops import rearrange
