@@ -130,7 +130,7 @@ def main() -> None:
     )
     parser.add_argument("--minutes", type=float, default=20, help="for the stock host")
     parser.add_argument("--further-minutes", type=float, default=4, help="for each arm; 0 stops before them")
-    parser.add_argument("--rate", type=float, default=4e-3, help="the stock host's learning rate")
+    parser.add_argument("--rate", type=float, default=3e-3, help="the stock host's learning rate")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
     # Shapes keep their own heading, as in the benchmarks that these hosts were designed for.

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 MOMENTUM = 0.95
 # Of the learning rate. At the whole of it, output layers shake the points more than they move them.
 ADAMW_SHARE = 0.25
-# Thinner matrices are input and output layers. Thicker ones would take longer to orthogonalise than to train.
-THINNEST, THICKEST = 32, 512
+THINNEST = 32  # Thinner matrices are input and output layers.
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for a model's weight matrices, and AdamW for its vectors and its thinnest and thickest matrices.
+    """Muon for a model's weight matrices, and AdamW for its vectors and its thinnest matrices.
 
     Muon's updates are scaled to the usual size of AdamW's, so that one learning rate sets both.
     torch has a Muon of its own only from 2.9, and that takes matrices alone.
@@ -62,7 +61,7 @@ class Muon(torch.optim.AdamW):
 
 
 def _suits_muon(parameter: Tensor) -> bool:
-    return parameter.ndim >= 2 and THINNEST <= min(parameter.flatten(1).shape) <= THICKEST
+    return parameter.ndim >= 2 and min(parameter.flatten(1).shape) >= THINNEST
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
