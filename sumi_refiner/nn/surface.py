@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
+from sumi_refiner.ops.clouds import gather_planes
 
 SURFACE_POINTS = 1024
 PLANE_NEIGHBOURS = 10
@@ -70,7 +71,7 @@ def measure_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
 def neighbour_offsets(queries: Tensor, points: Tensor, k: int, lengths: Tensor | None = None) -> Tensor:
     """The (B, 3, k, N) vectors from each of (B, N, 3) queries to its k nearest of (B, M, 3) points."""
     nearest = ops.knn_indices(queries, points, min(k, points.shape[1]), point_lengths=lengths)
-    return _gather_columns(points.mT, nearest.mT) - queries.mT.contiguous()[:, :, None]
+    return gather_planes(points, nearest.mT) - queries.mT.contiguous()[:, :, None]
 
 
 def fit_planes(offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,9 +121,3 @@ def nearest_planes(queries: Tensor, surface: Surface, reflections: Tensor, centr
 def normal_products(normals: Tensor) -> Tensor:
     """The six distinct products (..., 6, N) of (..., 3, N) normals, which do not depend on their sign."""
     return torch.cat([normals.square(), normals * normals.roll(1, dims=-2)], dim=-2)
-
-
-def _gather_columns(planes: Tensor, indices: Tensor) -> Tensor:
-    """(B, C, M) values at (B, k, N) indices, as (B, C, k, N)."""
-    flat = indices.flatten(1)[:, None].expand(-1, planes.shape[1], -1)
-    return planes.contiguous().gather(2, flat).unflatten(2, indices.shape[1:])

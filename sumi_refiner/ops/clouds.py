@@ -50,6 +50,12 @@ def gather_rows(values: Tensor, indices: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, indices.flatten()).view(*indices.shape, channels)
 
 
+def gather_planes(values: Tensor, indices: Tensor) -> Tensor:
+    """`gather_rows` with the channels first: (B, N, C) values at (B, ...) indices, as (B, C, ...)."""
+    flat = indices.flatten(1).unsqueeze(1).expand(-1, values.shape[2], -1)
+    return values.mT.gather(2, flat).unflatten(2, indices.shape[1:])
+
+
 def real_rows(points: Tensor, lengths: Tensor) -> Tensor:
     """Return the (B, N) mask of the rows of (B, N, ...) `points` that are not padding."""
     return torch.arange(points.shape[1], device=points.device) < lengths[:, None]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sumi_refiner.ops.clouds import Batch, Cloud, checked_pair, gather_rows, real_rows
+from sumi_refiner.ops.clouds import Batch, Cloud, checked_pair, gather_planes, real_rows
 from sumi_refiner.ops.dispatch import find_knn, find_nearest_both_ways
 
 
@@ -72,11 +72,15 @@ def distances_both_ways(first: Batch, second: Batch, backend: str | None) -> tup
 
 def _pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
     """Return the (B, N, k) distances from each query to the points that `indices` names."""
-    offsets = gather_rows(points.points, indices) - queries.points.unsqueeze(2)
+    # As planes of x, y and z: a CPU cannot vectorise along an axis of three.
+    offsets = gather_planes(points.points, indices) - queries.points.mT.contiguous().unsqueeze(3)
     if queries.lengths is not None:
-        offsets = offsets.where(real_rows(queries.points, queries.lengths)[:, :, None, None], 0)
-    # Unlike the root of a sum of squares, the norm has a finite gradient (zero) at zero.
-    return torch.linalg.vector_norm(offsets, dim=3)
+        offsets = offsets.where(real_rows(queries.points, queries.lengths)[:, None, :, None], 0)
+    squared = (offsets * offsets).sum(1)
+    if not squared.requires_grad:
+        return squared.sqrt()
+    zero = squared == 0  # where the root's gradient would be infinite
+    return squared.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
 def _nan_if_unusable(cloud: Batch) -> Tensor:

@@ -15,7 +15,7 @@ from sumi_refiner.ops.numba_backend.sampling import sample
 from sumi_refiner.ops.numba_backend.search import search
 from sumi_refiner.ops.numba_backend.tree import build_tree
 
-POINTS_A_THREAD = 8192  # With less work than this, waking a thread costs more than it saves.
+POINTS_A_THREAD = 20_000  # With less work than this, waking a thread costs more than it saves.
 
 Result = TypeVar("Result")
 
