@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.study import DEVICE, fit, remembered, sample_scores
-from benchmarks.timing import measure
+from benchmarks.study import DEVICE, clock, fit, remembered, sample_scores
 from sumi_refiner import SUMICompletion, diffusion, ops
 from sumi_refiner.data.layouts import open_data
 from sumi_refiner.data.splits import Data
@@ -74,7 +73,11 @@ def run(arguments: argparse.Namespace, data: Data, name: str, seed: int) -> dict
             result[str(steps)] = score(lambda x, _, n=steps: model(x, num_inference_steps=n).dense, "val")
     cloud = torch.from_numpy(data.test[0][0])[None].to(DEVICE)
     with torch.no_grad():
-        result["ms"] = 1000 * measure(lambda: model(cloud), device=DEVICE.type, rounds=3, seconds=0.2)[0]
+        start, calls = clock(), 0
+        while clock() - start < 0.3:
+            model(cloud).dense.cpu()
+            calls += 1
+        result["ms"] = 1000 * (clock() - start) / calls
     return result | {"parameters": sum(map(torch.numel, model.parameters()))}
 
 
@@ -84,7 +87,7 @@ def main() -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="finished runs here are not repeated"
     )
-    parser.add_argument("--seconds", type=float, default=50, help="of training, for each row and seed")
+    parser.add_argument("--seconds", type=float, default=30, help="of training, for each row and seed")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--coarse-points", type=int, default=128, help="1024 is the paper's size")
     parser.add_argument("--width", type=int, default=96, help="of LSTNet")
