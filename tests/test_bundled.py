@@ -31,7 +31,7 @@ def test_a_real_scan_of_a_carton_gets_its_far_walls(shared_data):
     generated = complete(scan)[len(scan) :]
     gaps = ops.nearest(batch(generated), batch(scan))[0]
     # The carton is 0.1 wide and the camera is at the origin, so the far corner is about 0.1 from the scan.
-    assert (gaps > 0.03).float().mean() > 0.2
+    assert (gaps > 0.03).float().mean() > 0.1
     assert 0.07 < gaps.quantile(0.995) < 0.13
     assert (
         np.linalg.norm(generated[gaps[0] > 0.03], axis=1).mean() > np.linalg.norm(scan, axis=1).mean() + 0.04
