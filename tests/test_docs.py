@@ -1,0 +1,27 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "sumi_refiner/weights/README.md", *sorted(ROOT.glob("docs/*.md"))]
+# A block marked "needs" depends on something that a test cannot have, such as a GPU or a host's checkout.
+BLOCK = re.compile(r"(<!-- needs:[^\n]*-->\n+)?```python\n(.*?)```", re.DOTALL)
+
+
+def runnable_blocks(page):
+    return [code for needs, code in BLOCK.findall(page.read_text(encoding="utf-8")) if not needs]
+
+
+@pytest.mark.parametrize("page", filter(runnable_blocks, PAGES), ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for code in runnable_blocks(page):
+        exec(compile(code, page.name, "exec"), namespace)
+
+
+def test_links_lead_to_files():
+    for page in [*PAGES, *ROOT.glob("examples/*/README.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
