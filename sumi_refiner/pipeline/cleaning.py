@@ -33,8 +33,7 @@ def stray_points(points: np.ndarray, sample: np.ndarray) -> np.ndarray:
     local = np.clip((points[sample] - middle) / diagonal, -1e4, 1e4)
 
     outer = np.flatnonzero(~body)
-    squares = np.square(local).sum(axis=1)
-    distances = np.sqrt(np.maximum(squares[outer, None] + squares - 2 * local[outer] @ local.T, 0))
+    distances = np.sqrt(sum(np.square(axis[outer, None] - axis) for axis in local.T.copy()))
     distances[np.arange(len(outer)), outer] = np.inf
     spacing = len(sample) ** -0.5
     # A point is part of something if it has one close neighbour or, as along a thin pole, two further off.

@@ -38,7 +38,7 @@ class Scan:
 
     def restore(self, points: np.ndarray) -> np.ndarray:
         """Carry (M, 3) points from the network's frame into the scan's, in float64."""
-        return points.astype(np.float64) @ self.rotation.T * self.size + self.centre
+        return _product(points.astype(np.float64), self.rotation.T) * self.size + self.centre
 
     def joined(self, generated: np.ndarray) -> Cloud:
         """The measured points, then the (M, 3) `generated` ones, marked and, in a coloured scan, orange."""
@@ -80,9 +80,10 @@ def prepare(cloud: Cloud, *, up: str = "y", seed: int = 0) -> Scan:
     centre, size = _box(sample)
     if size == 0:
         raise ValueError("its faces have no area; export its points alone")
-    sample = np.rint((sample - centre) / size @ rotation * _GRID) / _GRID
-    length, breadth, _ = np.linalg.svd(sample - sample.mean(axis=0), compute_uv=False)
-    if breadth < 1e-4 * length:
+    sample = np.rint(_product((sample - centre) / size, rotation) * _GRID) / _GRID
+    centred = sample - sample.mean(axis=0)
+    _, squared_breadth, squared_length = np.linalg.eigvalsh(_product(centred.T, centred))
+    if squared_breadth < 1e-8 * squared_length:
         raise ValueError("its points lie on one line; check that x, y and z are the coordinates, in one unit")
     return Scan(
         measured,
@@ -95,6 +96,11 @@ def prepare(cloud: Cloud, *, up: str = "y", seed: int = 0) -> Scan:
         centre=centre,
         size=size,
     )
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`left @ right` without BLAS, whose idle threads would spin on the cores that the network needs."""
+    return np.einsum("ij,jk->ik", left, right)
 
 
 def _box(points: np.ndarray) -> tuple[np.ndarray, float]:
