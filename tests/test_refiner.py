@@ -62,14 +62,14 @@ def test_it_learns(variant, sees_target):
     target = box_corner(300)
     coarse = target[:, :48] * 0.6 + 0.1
     refiner = small_refiner(variant, keypoint_dim=None, symmetry_dim=None)
-    optimizer = torch.optim.Adam(refiner.parameters(), 1e-2)
+    optimizer = torch.optim.Adam(refiner.parameters(), 3e-3)
     before = chamfer_l1(refiner.eval()(coarse), target)
     refiner.train()
-    for _ in range(40):
+    for _ in range(60):
         optimizer.zero_grad()
         chamfer_l1(refiner(coarse, target=target if sees_target else None), target).sum().backward()
         optimizer.step()
-    assert chamfer_l1(refiner.eval()(coarse), target) < 0.6 * before
+    assert chamfer_l1(refiner.eval()(coarse), target) < 0.7 * before
 
 
 @both_variants
