@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from sumi_refiner import ops
 from sumi_refiner.nn.surface import Surface, transform
+from sumi_refiner.ops.clouds import real_rows
 
 HEADINGS = 180
 FOOTPRINT_WEIGHT = 0.15
@@ -104,8 +105,8 @@ def heading_axes(surface: Surface) -> Tensor:
 
 def _levelled(surface: Surface, upright: Tensor) -> Tensor:
     """The axes of the scan's two largest perpendicular faces where they clearly fit better than `upright`."""
-    real = torch.arange(256, device=upright.device) < surface.lengths[:, None]
     normals = surface.normals[:, :256]
+    real = real_rows(normals, surface.lengths)
     weights = normals.square().sum(dim=2) * real
     normals = functional.normalize(normals, dim=2)
 
@@ -137,7 +138,7 @@ def _levelled(surface: Surface, upright: Tensor) -> Tensor:
 
 def _mean(values: Tensor, lengths: Tensor) -> Tensor:
     """The (B, C) mean over the first `lengths` rows of (B, M, C)."""
-    real = torch.arange(values.shape[1], device=values.device) < lengths[:, None]
+    real = real_rows(values, lengths)
     return transform((real / lengths[:, None]).to(values.dtype)[:, None], values)[:, 0]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
-from sumi_refiner.ops.clouds import gather_planes
+from sumi_refiner.ops.clouds import gather_planes, real_rows
 
 SURFACE_POINTS = 1024
 PLANE_NEIGHBOURS = 10
@@ -52,7 +52,7 @@ def fill_padding(partial: Tensor, lengths: Tensor | None = None) -> Tensor:
     """Replace the (0, 0, 0) rows of (B, P, 3), and those past `lengths`, by the cloud's first real point."""
     real = (partial != 0).any(dim=-1)
     if lengths is not None:
-        real = real & (torch.arange(partial.shape[1], device=partial.device) < lengths[:, None])
+        real = real & real_rows(partial, lengths)
     first = ops.gather_rows(partial, real.to(torch.uint8).argmax(dim=1, keepdim=True))
     return torch.where(real[..., None], partial, first)
 

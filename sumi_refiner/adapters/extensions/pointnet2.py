@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
+from sumi_refiner.ops.clouds import gather_planes
 
 # `pointnet2_ops` takes a point with this squared norm or less for zero padding.
 _PADDING_SQUARED_NORM = 1e-3
@@ -29,12 +30,12 @@ def furthest_point_sample_off_origin(xyz: Tensor, npoint: int | Tensor) -> Tenso
 
 def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
     """Map (B, C, N) and indices (B, m) to (B, C, m)."""
-    return features.gather(2, _for_each_channel(idx, features.shape[1]))
+    return gather_planes(features.mT, idx.long())
 
 
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
     """Map (B, C, N) and indices (B, m, k) to (B, C, m, k)."""
-    return gather_operation(features, idx).unflatten(2, idx.shape[1:])
+    return gather_operation(features, idx)
 
 
 @torch.no_grad()
@@ -60,12 +61,9 @@ def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Ten
     return torch.where(indices < past_the_end, indices, indices[..., :1] % past_the_end)
 
 
-def _for_each_channel(idx: Tensor, channels: int) -> Tensor:
-    return idx.long().flatten(1)[:, None].expand(-1, channels, -1)
-
-
 def _add_gradient(grad_out: Tensor, idx: Tensor, grad_features: Tensor) -> None:
-    grad_features.scatter_add_(2, _for_each_channel(idx, grad_out.shape[1]), grad_out.flatten(2))
+    columns = idx.long().flatten(1)[:, None].expand(-1, grad_out.shape[1], -1)
+    grad_features.scatter_add_(2, columns, grad_out.flatten(2))
 
 
 def _three_nn_into(
