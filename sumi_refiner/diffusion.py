@@ -1,8 +1,9 @@
 """Noising and the reverse loop, as a diffusers `DDPMScheduler` decides them."""
 
 import copy
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ except (AttributeError, RuntimeError) as error:
     ) from error
 
 Generators = torch.Generator | list[torch.Generator]
+Plan = tuple[tuple[float, float, float, float], ...]
 # The noise-to-signal ratio at the noisy end of the light schedule, whatever its length.
 LIGHT_NOISE = 0.05
 
@@ -97,12 +99,19 @@ def reverse_loop(
 
 # Older compilers cannot treat a scheduler as a constant, so there the graph breaks around this function.
 @torch.compiler.assume_constant_result if torch.__version__ >= "2.13" else torch.compiler.disable
-def _plan(scheduler: DDPMScheduler, steps: int) -> tuple[tuple[float, float, float, float], ...]:
+def _plan(scheduler: DDPMScheduler, steps: int) -> Plan:
     """For each step, t / T and the weights of x0, the previous x_t and fresh noise that make its x_t.
 
-    The scheduler's `step` is linear in those three, so stepping unit vectors reads its weights off. The loop
-    then runs on plain numbers: no device is waited for, and a CUDA graph can hold it.
+    The loop then runs on plain numbers: no device is waited for, and a CUDA graph can hold it.
     """
+    # A user may change the scheduler in place, so all that it goes by is part of the cache's key.
+    state = scheduler.step, scheduler.add_noise, str(scheduler.config), *scheduler.alphas_cumprod.tolist()
+    return _probed_plan(scheduler, steps, state)
+
+
+@functools.lru_cache(maxsize=16)
+def _probed_plan(scheduler: DDPMScheduler, steps: int, state: Hashable) -> Plan:
+    """The scheduler's `step` is linear in those three, so stepping unit vectors reads its weights off."""
     scheduler = copy.copy(scheduler)  # `set_timesteps` changes it, and concurrent calls share it.
     total = scheduler.config["num_train_timesteps"]
     times = timesteps(total, steps)

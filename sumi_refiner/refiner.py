@@ -12,8 +12,9 @@ from sumi_refiner.diffusion import Generators
 from sumi_refiner.nn.denoiser import Conditions, Prediction
 from sumi_refiner.nn.frame import Frame, spread_frame
 from sumi_refiner.nn.local_denoiser import LocalDenoiser
+from sumi_refiner.nn.mirrors import CLAIMED_POINTS
 from sumi_refiner.nn.paper_denoiser import PaperDenoiser
-from sumi_refiner.nn.surface import Surface, as_coordinates, measure_surface
+from sumi_refiner.nn.surface import SURFACE_POINTS, Surface, as_coordinates, measure_surface
 from sumi_refiner.nn.upsampler import Upsampler
 
 # The default variant learns this many full-sized steps. More steps than this share the same distance.
@@ -163,7 +164,7 @@ class SUMIRefiner(Pretrained):
         frame = spread_frame(coarse, self.denoiser.RADIUS)
         groups = frame.enter(initial.detach().to(coarse.dtype)).unflatten(1, (-1, self.group_size))
         start = groups.mean(dim=2)
-        surface = self._surface(partial, frame)
+        surface = self._surface(partial, frame, start.shape[1])
         conditions = Conditions(
             frame.enter(coarse), start, keypoint_features, symmetry_features, coarse_features, surface
         )
@@ -211,7 +212,7 @@ class SUMIRefiner(Pretrained):
             return diffusion.fixed_noise(count, like)
         return diffusion.draw_noise(count, like, generator)
 
-    def _surface(self, partial: Any, frame: Frame) -> Surface | None:
+    def _surface(self, partial: Any, frame: Frame, fine_points: int) -> Surface | None:
         if partial is None:
             return None
         if isinstance(partial, Surface):
@@ -220,7 +221,9 @@ class SUMIRefiner(Pretrained):
         check_rows("partial", points, len(frame.centre), "P", 3)
         if self.variant == "paper":
             return None
-        return frame.enter_surface(measure_surface(points.to(frame.centre.dtype), lengths))
+        # A few fine points gain little from a finer description of the scan, and it is much of their time.
+        count = min(max(fine_points, CLAIMED_POINTS), SURFACE_POINTS)
+        return frame.enter_surface(measure_surface(points.to(frame.centre.dtype), lengths, count))
 
     def _check_features(self, kind: str, features: Tensor | None, batch: int, rows: int | str) -> None:
         width = self.config[f"{kind}_dim"]

@@ -74,3 +74,16 @@ def test_fixed_noise_is_standard_normal_and_uncorrelated():
     assert noise.pow(4).mean() == pytest.approx(3, abs=0.1)
     columns = torch.cat([noise[0], noise[1], noise[0].roll(1, 0)], dim=1)
     torch.testing.assert_close(columns.T.corrcoef(), torch.eye(9), atol=0.03, rtol=0)
+
+
+def test_a_scheduler_that_is_changed_in_place_is_obeyed():
+    scheduler, start, seen = diffusion.make_scheduler(200, light=True), random_cloud(20), []
+
+    def denoise(x_t, time):
+        seen.append(x_t)
+        return Prediction(start, time)
+
+    for signal in (0.64, 0.36):
+        scheduler.alphas_cumprod[-1] = signal
+        diffusion.reverse_loop(scheduler, denoise, torch.zeros(1, *start.shape), start)
+    torch.testing.assert_close(seen, [0.8 * start, 0.6 * start])

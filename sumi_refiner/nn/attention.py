@@ -1,10 +1,10 @@
 """Attention layers, the paper's fusion block, and the Transformer encoder of points."""
 
+import copy
 import math
 from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -27,9 +27,25 @@ class Linear(nn.Linear):
     """A linear layer that takes any floating type: coordinates stay wide when the weights are not."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(input.device.type) or input.dtype == torch.float64:
-            input = input.to(self.weight.dtype)
-        return super().forward(input)
+        return _linear(input, self.weight, self.bias)
+
+
+class TimedLinear(nn.Module):
+    """A linear `layer` whose weights slide with the diffusion's time, so that steps can do different jobs."""
+
+    def __init__(self, layer: nn.Linear, timed: bool) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+        self.noisy = copy.deepcopy(layer) if timed else None
+
+    def forward(self, input: Tensor, time: Tensor | None) -> Tensor:
+        """`time` (B,) is t / T, the same for every cloud."""
+        if time is None or self.noisy is None:
+            return _linear(input, self.weight, self.bias)
+        share = time[0].to(self.weight.dtype)
+        return _linear(
+            input, self.weight.lerp(self.noisy.weight, share), self.bias.lerp(self.noisy.bias, share)
+        )
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -57,6 +73,20 @@ class FeedForward(nn.Module):
         return features + self.mlp(self.norm(features))
 
 
+class GatedFeedForward(nn.Module):
+    """`FeedForward` with a SwiGLU, whose products suit geometry: a normal times a distance, for one."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.gate, self.value = nn.Linear(width, 3 * width // 2), nn.Linear(width, 3 * width // 2)
+        self.output = nn.Linear(3 * width // 2, width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        normalised = self.norm(features)
+        return features + self.output(functional.silu(self.gate(normalised)) * self.value(normalised))
+
+
 class AttentionLayer(nn.Module):
     """A pre-norm Transformer layer. Queries come from `features`; keys and values from `context`."""
 
@@ -77,10 +107,10 @@ class AttentionLayer(nn.Module):
             context = normalised if scope.anchors is None else ops.gather_rows(normalised, scope.anchors)
             bias = scope.bias
         query, key, value = (
-            rearrange(rows, "b n (heads c) -> b heads n c", heads=self.heads)
+            rows.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for rows in (self.query(normalised), self.key(context), self.value(context))
         )
-        attended = rearrange(_attend(query, key, value, bias), "b heads n c -> b n (heads c)")
+        attended = _attend(query, key, value, bias).transpose(1, 2).flatten(2)
         return self.feed_forward(features + self.output(attended))
 
 
@@ -122,6 +152,12 @@ class PointEncoder(nn.Module):
         """`extra` (B, N or 1, width) is added to the embedded coordinates."""
         features = self.embedding(coordinates)
         return self.attention(features if extra is None else features + extra, scope=scope)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if not torch.is_autocast_enabled(input.device.type) or input.dtype == torch.float64:
+        input = input.to(weight.dtype)
+    return functional.linear(input, weight, bias)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sumi_refiner.nn.attention import EVERYTHING, FusionBlock, Linear, Scope
+from sumi_refiner.nn.attention import FusionBlock, Linear
 
 Guides = tuple[Tensor | None, Tensor | None]
 
@@ -35,8 +35,8 @@ class GuidedFusion(nn.Module):
             self.symmetry_projection(symmetry_features) if self.symmetry_projection else None,
         )
 
-    def forward(self, features: Tensor, guides: Guides, scope: Scope = EVERYTHING) -> Tensor:
+    def forward(self, features: Tensor, guides: Guides) -> Tensor:
         """(B, N, width) -> (B, N, 2 * width)."""
-        with_keypoints = self.keypoint_fusion(features, guides[0], scope)
-        with_symmetry = self.symmetry_fusion(features, guides[1], scope)
-        return self.norm(self.final_fusion(torch.cat([with_keypoints, with_symmetry], dim=2), scope=scope))
+        with_keypoints = self.keypoint_fusion(features, guides[0])
+        with_symmetry = self.symmetry_fusion(features, guides[1])
+        return self.norm(self.final_fusion(torch.cat([with_keypoints, with_symmetry], dim=2)))

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from sumi_refiner.nn.mirrors import Cells
 from sumi_refiner.nn.surface import Planes, normal_products
 
 PLANE_FEATURES = 17
+CELL_FEATURES = 5
 
 
 class NeighbourAttention(nn.Module):
@@ -30,6 +32,11 @@ class NeighbourAttention(nn.Module):
         queries = self.query(features).mT.to(offsets.dtype).contiguous().unflatten(1, (self.HEADS, 4, 1))
         weights = (queries * keys).sum(dim=2, keepdim=True).softmax(dim=3)
         return (weights * keys).sum(dim=3)
+
+
+def describe_cells(cells: Cells) -> Tensor:
+    """Features (B, V * CELL_FEATURES, N) of each point's V cells."""
+    return torch.cat([cells.load.log1p() / 2, cells.pull, cells.strain], dim=2).flatten(1, 2)
 
 
 def describe_planes(planes: Planes) -> tuple[Tensor, Tensor]:

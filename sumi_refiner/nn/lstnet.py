@@ -17,7 +17,8 @@ from sumi_refiner.nn.attention import (
 )
 from sumi_refiner.nn.frame import bounds
 from sumi_refiner.nn.local import PLANE_FEATURES, describe_planes
-from sumi_refiner.nn.surface import Planes, Surface, mirrors, nearest_planes, normal_products
+from sumi_refiner.nn.mirrors import mirror, nearest_planes
+from sumi_refiner.nn.surface import Planes, Surface, normal_products
 
 HEADS = 8
 IMAGES = 3
@@ -83,7 +84,7 @@ class LSTNet(nn.Module):
         patches = self.patch_encoder(torch.cat([offsets, normals], dim=3)).mean(dim=1)
 
         axes = torch.eye(3, dtype=middle.dtype, device=middle.device).expand(len(middle), 3, 3)
-        to_point, to_centroid, normals = nearest_planes(keypoints, surface, mirrors(axes), middle)
+        to_point, to_centroid, normals = nearest_planes(keypoints, mirror(surface, axes, middle))
         description, _ = describe_planes(Planes(to_point / SPACING, to_centroid / SPACING, normals))
         return torch.cat([patches, description.mT.to(patches.dtype)], dim=2)
 

@@ -1,4 +1,4 @@
-"""The measured surface: evenly spread points, the plane at each, and their mirror images.
+"""The measured surface: evenly spread points, and the plane at each.
 
 Nothing here is learned. Neighbourhoods are laid out as (B, 3, k, N), with the points
 last, because a CPU vectorises along the last axis and 3 or k would leave most of its lanes empty.
@@ -44,6 +44,8 @@ def as_coordinates(points: Tensor) -> Tensor:
 
 def transform(points: Tensor, matrices: Tensor) -> Tensor:
     """`points @ matrices`, in full precision even under autocast."""
+    if not torch.is_autocast_enabled(points.device.type):  # The context costs more than a small product.
+        return points @ matrices
     with torch.autocast(points.device.type, enabled=False):
         return points @ matrices
 
@@ -58,10 +60,10 @@ def fill_padding(partial: Tensor, lengths: Tensor | None = None) -> Tensor:
 
 
 @torch.no_grad()
-def measure_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
-    """Describe a (B, P, 3) scan, whatever its density and padding."""
+def measure_surface(partial: Tensor, lengths: Tensor | None = None, count: int = SURFACE_POINTS) -> Surface:
+    """Describe a (B, P, 3) scan by `count` points, whatever its density and padding."""
     partial = fill_padding(as_coordinates(partial), lengths)
-    order = ops.farthest_points(partial, SURFACE_POINTS)
+    order = ops.farthest_points(partial, count)
     points = ops.gather_rows(partial, order)
     distinct = 1 + (order != 0).sum(dim=1)
     to_centroid, normals = fit_planes(neighbour_offsets(points, points, PLANE_NEIGHBOURS, distinct))
@@ -84,38 +86,13 @@ def fit_planes(offsets: Tensor) -> tuple[Tensor, Tensor]:
 
     # The adjugate is the inverse up to scale, so the normal dominates it. Unlike an eigensolver it
     # vectorises, and never waits for the device.
-    a, b = covariance.roll(-1, dims=1), covariance.roll(-2, dims=1)
-    adjugate = a.roll(-1, dims=2) * b.roll(-2, dims=2) - a.roll(-2, dims=2) * b.roll(-1, dims=2)
-    xx, yy, zz = (adjugate[:, axis, axis, None] for axis in range(3))
-    normals = torch.where(xx > yy, adjugate[:, 0], adjugate[:, 1])
-    normals = torch.where(zz > torch.maximum(xx, yy), adjugate[:, 2], normals)
+    tiled = covariance.repeat(1, 2, 2, 1)
+    adjugate = tiled[:, 1:4, 1:4] * tiled[:, 2:5, 2:5] - tiled[:, 1:4, 2:5] * tiled[:, 2:5, 1:4]
+    xx, yy, zz = adjugate.flatten(1, 2)[:, ::4, None].unbind(dim=1)
+    by_x, by_y, by_z = adjugate.unbind(dim=1)
+    normals = torch.where(zz > torch.maximum(xx, yy), by_z, torch.where(xx > yy, by_x, by_y))
     normals = normals * normals.square().sum(dim=1, keepdim=True).rsqrt()
     return centroids, (adjugate * normals[:, None]).sum(dim=2) / (xx + yy + zz)
-
-
-def mirrors(heading: Tensor) -> Tensor:
-    """The identity, two upright mirrors and the half turn, (B, 4, 3, 3), for (B, 3, 3) axes in columns."""
-    x, _, z = heading.unbind(dim=2)
-    identity = torch.eye(3, dtype=heading.dtype, device=heading.device).expand_as(heading)
-    flip_x, flip_z = 2 * x[:, :, None] * x[:, None], 2 * z[:, :, None] * z[:, None]
-    return torch.stack([identity, identity - flip_x, identity - flip_z, identity - flip_x - flip_z], dim=1)
-
-
-def nearest_planes(queries: Tensor, surface: Surface, reflections: Tensor, centre: Tensor) -> Planes:
-    """For (B, N, 3) queries, the nearest point of each of the surface's V mirror images.
-
-    `reflections` (B, V, 3, 3) act about `centre` (B, 1, 3). Reflecting the queries in place of the
-    surface lets all the images share one search. The vectors are differentiable in the queries.
-    """
-    images = transform((queries.detach() - centre)[:, None], reflections) + centre[:, None]
-    nearest = ops.knn_indices(images.flatten(1, 2), surface.points, 1, point_lengths=surface.lengths)
-    nearest = nearest.reshape(images.shape[:3])
-
-    table = torch.stack([surface.points - centre, surface.centroids - centre, surface.normals], dim=1)
-    table = transform(reflections[:, :, None], table.mT[:, None]).flatten(2, 3)
-    found = table.gather(3, nearest[:, :, None].expand(-1, -1, 9, -1))
-    origin = (queries - centre).mT.contiguous()[:, None]
-    return Planes(found[:, :, :3] - origin, found[:, :, 3:6] - origin, found[:, :, 6:])
 
 
 def normal_products(normals: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 import torch
 
-from sumi_refiner.nn.surface import fill_padding, fit_planes, measure_surface, mirrors, nearest_planes
-from tests.networks import box_corner, random_cloud, turned
+from sumi_refiner.nn.surface import fill_padding, fit_planes, measure_surface
+from tests.networks import random_cloud
 
 
 def test_planes_match_an_eigensolver():
@@ -24,19 +24,3 @@ def test_padding_becomes_the_first_real_point():
 def test_a_surface_counts_distinct_points():
     cloud = random_cloud(40)
     assert measure_surface(torch.cat([cloud, cloud, 0 * cloud], dim=1)).lengths.tolist() == [40, 40]
-
-
-def test_the_nearest_mirrored_point_matches_a_search_of_the_mirrored_scan():
-    surface, queries, centre = (
-        measure_surface(box_corner(300)),
-        random_cloud(30, 1, 1),
-        torch.tensor([[[0.1, 0, 0.2]]]),
-    )
-    axes = turned(1, 0.4)
-    planes = nearest_planes(queries, surface, mirrors(axes[None]), centre)
-    for view, signs in enumerate(torch.tensor([[1, 1, 1], [-1, 1, 1], [1, 1, -1], [-1, 1, -1]])):
-        image = (((surface.points - centre) @ axes * signs) @ axes.T + centre)[0]
-        normals = ((surface.normals @ axes * signs) @ axes.T)[0]
-        nearest = (queries[0, :, None] - image).norm(dim=2).argmin(dim=1)
-        torch.testing.assert_close(planes.to_point[0, view].T, image[nearest] - queries[0])
-        torch.testing.assert_close(planes.normals[0, view].T, normals[nearest])
