@@ -17,8 +17,8 @@ from sumi_refiner.nn.paper_denoiser import PaperDenoiser
 from sumi_refiner.nn.surface import SURFACE_POINTS, Surface, as_coordinates, measure_surface
 from sumi_refiner.nn.upsampler import Upsampler
 
-# The default variant learns this many full-sized steps. More steps than this share the same distance.
 LOCAL_STEPS = 2
+MOST_UNROLLED_STEPS = 4
 
 
 class Refinement(NamedTuple):
@@ -182,8 +182,8 @@ class SUMIRefiner(Pretrained):
     def _run_local(self, conditions: Conditions, steps: int, generator: Generators | None) -> Prediction:
         """Training unrolls the loop that eval runs, so that both give the network the same kind of x_t."""
         if self.training:
-            steps = min(steps, 2 * LOCAL_STEPS)
-        first, predict = self.denoiser(conditions, min(1.0, LOCAL_STEPS / steps))
+            steps = min(steps, MOST_UNROLLED_STEPS)
+        first, predict = self.denoiser(conditions, steps)
         if self.scheduler is None:
             return predict(None, None)
         return diffusion.reverse_loop(self.scheduler, predict, self._noise(steps, first, generator), first)

@@ -35,6 +35,9 @@ from sumi_refiner.nn.surface import Planes, fit_planes, measure_surface, neighbo
 HEADS = 2
 ANCHORS = 128
 NOISY_NEIGHBOURS = 8
+# The first and last steps move in full. Any between them share this much of a move: their x_t lags behind the
+# prediction, so they are less sure.
+MIDDLE_SHARE = 0.5
 
 
 class LocalDenoiser(nn.Module):
@@ -74,12 +77,12 @@ class LocalDenoiser(nn.Module):
         self.head = TimedLinear(zero_linear(width, 3 + VIEWS + heads + 2 * planes), timed=noisy)
 
     def forward(
-        self, conditions: Conditions, rate: float
+        self, conditions: Conditions, steps: int
     ) -> tuple[Tensor, Callable[[Tensor | None, Tensor | None], Prediction]]:
         """Do the work that no step repeats. Return the first prediction, and the step.
 
         The step maps x_t (B, M, 3) and t / T (B,), both None when T is 0, to a prediction. It carries its
-        points and their features on to the next call, and goes `rate` of the way that it finds.
+        points and their features on to the next of its `steps` calls.
         """
         coarse, start = conditions.coarse, conditions.start
         mirrored = mirror_to_fit(conditions.surface or measure_surface(coarse), start.detach())
@@ -87,17 +90,21 @@ class LocalDenoiser(nn.Module):
         features = rearrange(self.expand(fused), "b n (split c) -> b (n split) c", split=self.split)
         points = start + self.first_head(fused).reshape_as(start)
         parents = coarse.detach().repeat_interleave(self.split, dim=1)
+        taken = 0
 
         def predict(x_t: Tensor | None, time: Tensor | None) -> Prediction:
-            nonlocal points, features
+            nonlocal points, features, taken
             seen, pulls, normals = self._look_around(points, features, mirrored, x_t)
             updated = features + self.read(torch.cat([(points.detach() - parents).mT, *seen], dim=1).mT, time)
             updated = self.update(updated + self.summary(updated.relu().mean(dim=1, keepdim=True)))
             output = self.head(updated, time).mT.to(points.dtype).contiguous()
             # Landing exactly on a plane is a gate near 1, which is easier to learn than the vector itself.
             move = output[:, :3] + (output[:, 3:, None] * pulls).sum(dim=1)
-            points = points + rate * move.mT
-            features = updated if rate == 1 else features + rate * (updated - features)
+            taken += 1
+            if taken in (1, steps):
+                points, features = points + move.mT, updated
+            else:
+                points = points + move.mT * (MIDDLE_SHARE / (steps - 2))
             return Prediction(points, updated, normals)
 
         return points, predict
