@@ -1,11 +1,13 @@
-"""The paper's ablations, and ours: python -m benchmarks.ablations DATA -o FOLDER
+"""Ablations of either variant: python -m benchmarks.ablations {paper,default} DATA -o FOLDER
 
 DATA is anything that `sumi-refiner train` takes. Every row trains for the same time, once for each seed.
 """
 
 import argparse
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial as bind
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -13,28 +15,59 @@ import torch
 from torch import Tensor
 
 from benchmarks.study import DEVICE, clock, fit, remembered, sample_scores
-from sumi_refiner import SUMICompletion, diffusion, ops
+from sumi_refiner import SUMICompletion, SUMIRefiner, diffusion, ops
 from sumi_refiner.data.layouts import open_data
 from sumi_refiner.data.splits import Data
+from sumi_refiner.nn import local_denoiser, mirrors
 from sumi_refiner.nn.frame import spread_frame
 
 STEP_COUNTS = (1, 2, 3, 4, 10, 50, 200)
-SWEPT = ("paper, T = 200", "default")
 
 
-def designs(coarse: int) -> dict[str, dict]:
-    """Each row's changes to the default network, which keeps the paper's ratios: 1 to 2 to 16."""
+class Design(NamedTuple):
+    """Arguments of `SUMICompletion`, a part that is switched off, and whether to try other step counts."""
+
+    options: dict
+    cut: AbstractContextManager = nullcontext()
+    swept: bool = False
+
+
+def paper_designs(coarse: int) -> dict[str, Design]:
     paper = {"variant": "paper"}
     # These two run ten steps: 200 steps of global attention over a dense x_t would take hours on a CPU.
     brief = paper | {"num_inference_steps": 10}
+    lengths = (0, 100, 200, 300)
     return {
-        **{f"paper, T = {T}": paper | {"num_train_timesteps": T} for T in (0, 100, 200, 300)},
-        "paper, at the coarse stage, 10 steps": brief | {"fine_points": coarse},
-        "paper, direct dense output, 10 steps": brief | {"fine_points": 16 * coarse},
-        "default": {},
-        "default, T = 0": {"num_train_timesteps": 0},
-        "default, T = 0, widened to equal cost": {"num_train_timesteps": 0, "refiner_width": 96},
+        **{f"paper, T = {T}": Design(paper | {"num_train_timesteps": T}, swept=T == 200) for T in lengths},
+        "paper, at the coarse stage, 10 steps": Design(brief | {"fine_points": coarse}),
+        "paper, direct dense output, 10 steps": Design(brief | {"fine_points": 16 * coarse}),
     }
+
+
+def default_designs(coarse: int) -> dict[str, Design]:
+    def zeroed(owner: object, name: str) -> Design:
+        """The same network at the same cost, with zeros in place of what one function finds."""
+        function = getattr(owner, name)
+        return Design({}, mock.patch.object(owner, name, lambda *given: _zeros_like(function(*given))))
+
+    return {
+        "default": Design({}, swept=True),
+        "T = 0": Design({"num_train_timesteps": 0}),
+        "two passes that see no x_t": zeroed(local_denoiser, "neighbour_offsets"),
+        "x_t without noise": zeroed(SUMIRefiner, "_noise"),
+        "no cells": zeroed(local_denoiser, "claimed_cells"),
+        "no mirror images": Design({}, mock.patch.object(local_denoiser, "mirror_to_fit", _unmirrored)),
+        "paper, T = 200": Design({"variant": "paper"}),
+    }
+
+
+def _zeros_like(found: Tensor | mirrors.Cells) -> Tensor | mirrors.Cells:
+    return torch.zeros_like(found) if isinstance(found, Tensor) else found._make(map(torch.zeros_like, found))
+
+
+def _unmirrored(surface: mirrors.Surface, prediction: Tensor) -> mirrors.Mirrored:
+    # Mirrors with no normal reflect nothing, so every image is the scan itself.
+    return mirrors.mirror(surface, prediction.new_zeros(len(prediction), 3, 3), prediction[:, :1])
 
 
 def with_leak(model: SUMICompletion, partial: Tensor, target: Tensor) -> Tensor:
@@ -42,32 +75,35 @@ def with_leak(model: SUMICompletion, partial: Tensor, target: Tensor) -> Tensor:
     coarse = model(partial, num_inference_steps=1).coarse
     clean = ops.gather_rows(target, ops.farthest_points(target, model.config["fine_points"]))
     clean = spread_frame(coarse, model.fine.denoiser.RADIUS).enter(clean)
+    loop = diffusion.reverse_loop
 
-    def leaking_loop(scheduler, denoise, noise, start=None):
-        return [denoise(clean, clean.new_zeros(len(clean))) for _ in noise][-1]
+    def leaking_loop(scheduler, denoise, *rest):
+        return loop(scheduler, lambda _, time: denoise(clean, time), *rest)
 
     with mock.patch.object(diffusion, "reverse_loop", leaking_loop):
         return model(partial, num_inference_steps=2).dense
 
 
-def run(arguments: argparse.Namespace, data: Data, name: str, seed: int) -> dict:
+def run(arguments: argparse.Namespace, data: Data, design: Design, seed: int) -> dict:
+    """Train and score one row. The point counts keep the paper's ratios: 1 to 2 to 16."""
     coarse = arguments.coarse_points
     sizes = {"coarse_points": coarse, "fine_points": 2 * coarse, "dense_points": 16 * coarse}
     widths = {"width": arguments.width, "depth": 3, "refiner_width": 64}
     torch.manual_seed(seed)
-    model = SUMICompletion(**(sizes | widths | designs(coarse)[name])).to(DEVICE)
+    model = SUMICompletion(**(sizes | widths | design.options)).to(DEVICE)
 
     def loss(partial: Tensor, target: Tensor) -> Tensor:
         return model.loss(model(partial, target=target), target)
 
-    result = {"samples": fit(loss, [(model, arguments.rate)], data.train, arguments.seconds, seed)}
+    rate = arguments.paper_rate if model.fine.variant == "paper" else arguments.rate
+    result = {"samples": fit(loss, [(model, rate)], data.train, arguments.seconds, seed)}
     model.eval()
 
     def score(predict, split: str = "test") -> float:
         return np.mean(sample_scores(torch.autocast(DEVICE.type, torch.bfloat16)(predict), data.split(split)))
 
     result["test"] = score(lambda partial, _: model(partial).dense)
-    if name in SWEPT:
+    if design.swept:
         result["leak"] = score(bind(with_leak, model), "val")
         for steps in STEP_COUNTS:
             result[str(steps)] = score(lambda x, _, n=steps: model(x, num_inference_steps=n).dense, "val")
@@ -81,8 +117,26 @@ def run(arguments: argparse.Namespace, data: Data, name: str, seed: int) -> dict
     return result | {"parameters": sum(map(torch.numel, model.parameters()))}
 
 
+def print_tables(results: dict[str, list[dict]]) -> None:
+    def cell(runs: list[dict], key: str) -> str:
+        values = [result[key] for result in runs]
+        return f"{np.mean(values):.2f} ± {np.std(values, ddof=len(values) > 1):.2f}"
+
+    print("| | parameters | samples | ms a cloud | test CD-L1 |\n" + "|---" * 5 + "|")
+    for name, runs in results.items():
+        means = [np.mean([result[key] for result in runs]) for key in ("parameters", "samples", "ms")]
+        print(f"| {name} | {' | '.join(f'{mean:,.0f}' for mean in means)} | {cell(runs, 'test')} |")
+    keys = [*map(str, STEP_COUNTS), "leak"]
+    print(f"\n| validation CD-L1 by steps | {' | '.join(keys)} |\n" + "|---" * (len(keys) + 1) + "|")
+    for name, runs in results.items():
+        if "leak" in runs[0]:
+            print(f"| {name} | {' | '.join(cell(runs, key) for key in keys)} |")
+
+
 def main() -> None:
+    studies = {"paper": paper_designs, "default": default_designs}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("study", choices=studies)
     parser.add_argument("data", type=Path)
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="finished runs here are not repeated"
@@ -91,32 +145,22 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--coarse-points", type=int, default=128, help="1024 is the paper's size")
     parser.add_argument("--width", type=int, default=96, help="of LSTNet")
-    parser.add_argument("--rate", type=float, default=5e-3)
+    parser.add_argument("--rate", type=float, default=5e-3, help="the default variant's learning rate")
+    parser.add_argument("--paper-rate", type=float, default=5e-3, help="the paper variant's")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
     data = open_data(
         arguments.data, target_points=max(2048, 16 * arguments.coarse_points), turn=False, views=1
     )
 
-    results: dict[str, list[dict]] = {name: [] for name in designs(arguments.coarse_points)}
+    designs = studies[arguments.study](arguments.coarse_points)
+    results: dict[str, list[dict]] = {name: [] for name in designs}
     for seed in range(arguments.seeds):
-        for name, runs in results.items():
+        for name, design in designs.items():
             path = arguments.output / f"{name}, seed {seed}.json"
-            runs.append(remembered(path, bind(run, arguments, data, name, seed)))
-
-    def cell(name: str, key: str) -> str:
-        values = [result[key] for result in results[name]]
-        return f"{np.mean(values):.2f} ± {np.std(values, ddof=len(values) > 1):.2f}"
-
-    print("| | parameters | samples | ms a cloud | test CD-L1 |\n" + "|---" * 5 + "|")
-    for name, runs in results.items():
-        means = [
-            f"{np.mean([result[key] for result in runs]):,.0f}" for key in ("parameters", "samples", "ms")
-        ]
-        print(f"| {name} | {' | '.join(means)} | {cell(name, 'test')} |")
-    print(f"\n| validation CD-L1 by steps | {' | '.join(SWEPT)} |\n" + "|---" * 3 + "|")
-    for key in (*map(str, STEP_COUNTS), "leak"):
-        print(f"| {key} | {' | '.join(cell(name, key) for name in SWEPT)} |")
+            with design.cut:
+                results[name].append(remembered(path, bind(run, arguments, data, design, seed)))
+    print_tables(results)
 
 
 if __name__ == "__main__":

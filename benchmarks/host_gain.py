@@ -6,8 +6,11 @@ the real one, shrunk by its config (set SUMI_POINTR). "narrow" is our own small 
 
 import argparse
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial as bind
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -16,7 +19,7 @@ from torch import Tensor, nn
 
 from benchmarks.narrow_symm import NarrowSymmCompletion
 from benchmarks.real_hosts import build_host
-from benchmarks.study import DEVICE, fit, paired_change, remembered, sample_scores
+from benchmarks.study import BATCH, DEVICE, fit, paired_change, remembered, sample_scores
 from benchmarks.timing import measure
 from sumi_refiner import metrics, ops
 from sumi_refiner.data.layouts import open_data
@@ -26,14 +29,16 @@ from sumi_refiner.nn.surface import fill_padding
 SCAN_POINTS, DENSE_POINTS = 1024, 4096
 # As on PCN, where 2,048 diffused points carry 16,384.
 GROUP_SIZE = 8
-REFINER_RATE = 6e-3
+REFINER_RATE = 5e-3
+# At a batch of 8, Muon's step on AdaPoinTr's 1,024-wide layers takes as long as the batch itself.
+HOST_BATCHES = {"AdaPoinTr": 32, "narrow": 8}
 # Each arm's options for `patch` (None for the stock host), and the host's rate as a share of its first.
 ARMS: dict[str, tuple[dict | None, float]] = {
-    "stock, trained on at 0.3 of the rate": (None, 0.3),
     "stock, trained on at 0.1 of the rate": (None, 0.1),
+    "stock, trained on at 0.03 of the rate": (None, 0.03),
     "patched, host frozen": ({"freeze_host": True}, 0),
     "patched, host frozen, T = 0": ({"freeze_host": True, "num_train_timesteps": 0}, 0),
-    "patched, trained jointly": ({}, 0.1),
+    "patched, trained jointly": ({}, 0.03),
 }
 
 
@@ -58,11 +63,19 @@ def new_host(name: str) -> nn.Module:
     return host.to(DEVICE)
 
 
-def use_fast_neighbours() -> None:
-    """Our kNN finds the same neighbours as AdaPoinTr's own, and lets it see far more samples in its time."""
-    for name in ("models.AdaPoinTr", "models.Transformer_utils"):
-        if name in sys.modules:
-            sys.modules[name].knn_point = lambda k, points, queries: ops.knn_indices(queries, points, k)
+@contextmanager
+def quick_training(model: nn.Module) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
+    """Give the model's loss, with the host compiled and on our kNN, to see more samples in the same time."""
+    host_pass = "run_host" if hasattr(model, "fine") else "forward"
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(model, host_pass, torch.compile(getattr(model, host_pass))))
+        for name in sys.modules.keys() & {"models.AdaPoinTr", "models.Transformer_utils"}:
+            stack.enter_context(mock.patch.object(sys.modules[name], "knn_point", _knn_point))
+        yield bind(host_loss, model)
+
+
+def _knn_point(k: int, points: Tensor, queries: Tensor) -> Tensor:
+    return ops.knn_indices(queries, points, k)
 
 
 def host_loss(model: nn.Module, partial: Tensor, target: Tensor) -> Tensor:
@@ -95,8 +108,9 @@ def trained(arguments: argparse.Namespace, options: dict | None) -> nn.Module:
 def train_stock(arguments: argparse.Namespace, data: Data) -> dict:
     torch.manual_seed(0)
     host = new_host(arguments.host)
-    use_fast_neighbours()
-    samples = fit(bind(host_loss, host), [(host, arguments.rate)], data.train, 60 * arguments.minutes, seed=0)
+    batch_size = HOST_BATCHES[arguments.host]
+    with quick_training(host) as loss:
+        samples = fit(loss, [(host, arguments.rate)], data.train, 60 * arguments.minutes, 0, batch_size)
     safetensors.torch.save_file(host.state_dict(), arguments.output / "stock.safetensors")
     return scores(host, data) | {"samples": samples, "parameters": sum(map(torch.numel, host.parameters()))}
 
@@ -104,20 +118,21 @@ def train_stock(arguments: argparse.Namespace, data: Data) -> dict:
 def train_arm(arguments: argparse.Namespace, data: Data, options: dict | None, share: float) -> dict:
     torch.manual_seed(1)
     model = trained(arguments, options).train()
-    use_fast_neighbours()
     host = nn.ModuleList(child for name, child in model.named_children() if name != "fine")
     rates = [(host, share * arguments.rate)] if share else []
     if options is not None:
         rates.append((model.fine, REFINER_RATE))
-    samples = fit(bind(host_loss, model), rates, data.train, 60 * arguments.further_minutes, seed=1)
+    batch_size = HOST_BATCHES[arguments.host] if share else BATCH
+    with quick_training(model) as loss:
+        samples = fit(loss, rates, data.train, 60 * arguments.further_minutes, 1, batch_size)
     return scores(model, data) | {"samples": samples, "parameters": sum(map(torch.numel, model.parameters()))}
 
 
 @torch.no_grad()
-def time_ratio(arguments: argparse.Namespace, data: Data, options: dict) -> float:
-    cloud = torch.from_numpy(data.test[0][0])[None].to(DEVICE)
+def time_ratio(arguments: argparse.Namespace, data: Data, options: dict, count: int) -> float:
+    clouds = torch.from_numpy(np.stack([data.test[row][0] for row in range(count)])).to(DEVICE)
     stock, patched = trained(arguments, None).eval(), trained(arguments, options).eval()
-    seconds = measure(lambda: stock(cloud), lambda: patched(cloud), device=DEVICE.type)
+    seconds = measure(lambda: stock(clouds), lambda: patched(clouds), device=DEVICE.type, rounds=21)
     return seconds[1] / seconds[0]
 
 
@@ -147,9 +162,8 @@ def main() -> None:
     results = {"stock, before the further training": first} | results
     stock = min((row for row in results.values() if "merged" in row), key=lambda row: np.mean(row["val"]))
 
-    print(
-        "| | parameters | samples | val | test | against stock | against merged | time |\n" + "|---" * 8 + "|"
-    )
+    heads = "parameters | samples | val | test | against stock | against merged"
+    print(f"| | {heads} | time, one cloud | time, {BATCH} clouds |\n" + "|---" * 9 + "|")
     for name, row in (
         results | {"best stock, merged with the scan": stock | {"test": stock["merged"]}}
     ).items():
@@ -161,7 +175,10 @@ def main() -> None:
             f"{np.mean(row['test']):.2f}",
             paired_change(row["test"], stock["test"], data.test),
             paired_change(row["test"], stock["merged"], data.test),
-            "1x" if options is None else f"{time_ratio(arguments, data, options):.2f}x",
+            *(
+                "1x" if options is None else f"{time_ratio(arguments, data, options, n):.2f}x"
+                for n in (1, BATCH)
+            ),
         ]
         print(f"| {name} | {' | '.join(cells)} |")
 

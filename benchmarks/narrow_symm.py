@@ -1,7 +1,7 @@
 """A network with SymmCompletion's design and contracts, narrow enough to train on a CPU.
 
-It has the same stages, attribute names, tensor layouts and loss, so `patch` takes it for that host. Besides
-its size it differs in one way: self-attention reads `keypoints` evenly spaced rows, not all of them.
+It has the same stages, attribute names, tensor layouts and loss, so `patch` takes it for that host. Its
+fusion blocks are half as wide as the original's, and it has a quarter of the points.
 """
 
 from collections.abc import Sequence
@@ -113,14 +113,14 @@ class AttentionLayer(nn.Module):
 
     def forward(self, features: Tensor, context: Tensor) -> Tensor:
         context = self.context_norm(context)
-        features = (
-            features + self.attention(self.query_norm(features), context, context, need_weights=False)[0]
-        )
+        # Asking for the weights picks plain products, whose bf16 backward pass is the faster on a CPU.
+        attended, _ = self.attention(self.query_norm(features), context, context, need_weights=self.training)
+        features = features + attended
         return features + self.feed_forward(features)
 
 
 class Fusion(nn.Module):
-    """Cross-attention, then self-attention over as many rows as the context has."""
+    """Cross-attention, then self-attention."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class Fusion(nn.Module):
 
     def forward(self, features: Tensor, context: Tensor) -> Tensor:
         features = self.cross(features, context)
-        return self.own(features, features[:, :: features.shape[1] // context.shape[1]])
+        return self.own(features, features)
 
 
 class SGFormer(nn.Module):
@@ -147,7 +147,7 @@ class SGFormer(nn.Module):
         observed = self.with_keypoints(features, self.expand_dim_2(keypoint_features.mT))
         mirrored = self.with_symmetry(features, self.expand_dim_3(symmetry_features.mT))
         features = self.merge(torch.cat([observed, mirrored], -1))
-        features = self.with_itself(features, features[:, :: points.shape[2] // keypoint_features.shape[2]])
+        features = self.with_itself(features, features)
         return (points.mT[:, :, None] + self.to_offsets(features).unflatten(-1, (-1, 3))).flatten(1, 2)
 
 
@@ -157,13 +157,13 @@ class ChamferL1(nn.Module):
 
 
 class NarrowSymmCompletion(nn.Module):
-    """(B, N, 3) -> [coarse (B, 2 * keypoints, 3), fine, dense], by default 256, 1,024 and 4,096 points."""
+    """(B, N, 3) -> [coarse (B, 2 * keypoints, 3), fine, dense], by default 256, 512 and 4,096 points."""
 
     def __init__(
         self,
-        width: int = 32,
+        width: int = 128,
         keypoints: int = 128,
-        up_factors: Sequence[int] = (4, 4),
+        up_factors: Sequence[int] = (2, 8),
         include_input: bool = False,
     ) -> None:
         super().__init__()

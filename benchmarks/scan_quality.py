@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from sumi_refiner import complete, metrics
+from sumi_refiner import complete, metrics, ops
 from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import Split
 from sumi_refiner.pipeline import load_model
@@ -21,6 +21,8 @@ CONDITIONS = {
     "thinned to 300 points": lambda scan, rng: rng.permutation(scan)[:300],
 }
 PERCENTILES = (10, 30, 50, 70, 90, 100)
+# A stray's fifth neighbour is this many times as far as the median generated point's.
+STRAY_DISTANCE = 4
 
 
 def whole_scan(split: Split, row: int) -> tuple[np.ndarray, np.ndarray]:
@@ -31,6 +33,13 @@ def whole_scan(split: Split, row: int) -> tuple[np.ndarray, np.ndarray]:
 def score(cloud: np.ndarray, target: np.ndarray) -> tuple[float, float]:
     clouds = torch.tensor(cloud, dtype=torch.float32)[None], torch.from_numpy(target)[None]
     return 1000 * metrics.chamfer_l1(*clouds).item(), metrics.f_score(*clouds).item()
+
+
+def without_strays(whole: np.ndarray, measured: int) -> np.ndarray:
+    """What an outlier filter would leave of a completion whose first `measured` rows are the scan."""
+    generated = torch.from_numpy(whole[measured:])[None]
+    reach = ops.knn(generated, generated, 6)[0][0, :, -1].numpy()
+    return np.concatenate([whole[:measured], whole[measured:][reach < STRAY_DISTANCE * np.median(reach)]])
 
 
 def draw_cases(path: Path, split: Split, distances: np.ndarray, model: torch.nn.Module) -> None:
@@ -66,14 +75,19 @@ def main() -> None:
     split = open_data(arguments.data, scan_points=16384, views=2).split(arguments.split)
     model = load_model(arguments.model)
 
-    print("| scans | CD-L1 as they are | CD-L1 completed | F-score completed |\n|---|--:|--:|--:|")
+    print("| scans | CD-L1 as they are | completed | F-score | without strays | F-score | strays |")
+    print("|---" * 7 + "|")
     for name, spoil in CONDITIONS.items():
         rows = []
         for row in range(len(split)):
             scan, target = whole_scan(split, row)
             scan = spoil(scan, np.random.default_rng(row))
-            rows.append((score(scan, target)[0], *score(complete(scan, model=model), target)))
-        print("| {} | {:.2f} | {:.2f} | {:.3f} |".format(name, *np.mean(rows, axis=0)), flush=True)
+            whole = complete(scan, model=model)
+            kept = without_strays(whole, len(scan))
+            strays = (len(whole) - len(kept)) / (len(whole) - len(scan))
+            rows.append((score(scan, target)[0], *score(whole, target), *score(kept, target), strays))
+        cells = "{:.2f} | {:.2f} | {:.3f} | {:.2f} | {:.3f} | {:.1%}".format(*np.mean(rows, axis=0))
+        print(f"| {name} | {cells} |", flush=True)
         if name == "clean" and arguments.picture:
             draw_cases(arguments.picture, split, np.array(rows)[:, 1], model)
 

@@ -27,6 +27,7 @@ def fit(
     split: Split,
     seconds: float,
     seed: int,
+    batch_size: int = BATCH,
 ) -> int:
     """Minimise `loss(partial, target)` with Muon in bf16 for `seconds`, and return the samples seen.
 
@@ -36,9 +37,9 @@ def fit(
     optimizers = [(Muon(module, rate, weight_decay=0.02), rate) for module, rate in rates]
     groups = [(group, rate) for optimizer, rate in optimizers for group in optimizer.param_groups]
     weights = [weight for group, _ in groups for weight in group["params"]]
-    draws = training_draws(len(split), BATCH, seed, range(10**9))
+    draws = training_draws(len(split), batch_size, seed, range(10**9))
     for step, batch in enumerate(load_batches(split, draws, 0, DEVICE)):
-        if step < 2:  # The first step loads kernels, which is not training.
+        if step < 2:  # The first step loads and compiles kernels, which is not training.
             start = clock()
         left = 1 - (clock() - start) / seconds
         if left <= 0:
@@ -52,7 +53,7 @@ def fit(
         for optimizer, _ in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    return step * BATCH
+    return step * batch_size
 
 
 @torch.no_grad()
