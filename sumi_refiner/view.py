@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sumi_refiner.io import atomic_path
-from sumi_refiner.io.axes import upright
+from sumi_refiner.io.axes import camera_axes, upright
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -110,10 +110,7 @@ def _framed(measured: ArrayLike, generated: ArrayLike, up: str) -> tuple[list[np
 
 def _camera(azimuth: float, elevation: float) -> np.ndarray:
     """The (3, 3) matrix whose columns point right, down and at the viewer."""
-    turn, rise = np.radians([azimuth, elevation])
-    towards = np.array([np.cos(rise) * np.sin(turn), np.sin(rise), np.cos(rise) * np.cos(turn)])
-    right = np.array([np.cos(turn), 0, -np.sin(turn)])
-    return np.stack([right, np.cross(right, towards), towards], axis=1)
+    return camera_axes(*np.radians([azimuth, elevation])).T * [1, -1, 1]
 
 
 def _render(clouds: list[np.ndarray]) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sumi_refiner.nn.surface import fill_padding
 from sumi_refiner.refiner import SUMIRefiner
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class PatchedHost(nn.Module):
         the last cloud is still the host's, and a tuple before it carries what `get_loss` needs to refine it.
         """
         clouds, *features = self.run_host(partial)
-        conditions = (*features, partial)
+        conditions = (*features, fill_padding(partial))
         if self.training and self.fine.variant == "paper":
             deferred = (*conditions, self._refiner_anchor(partial))
             return _like(clouds, [*clouds[:-1], deferred, clouds[-1]])

@@ -101,7 +101,7 @@ def evaluate(
         typer.Option(help="Points of a target of own data, 16384; on MVP the density, the model's."),
     ] = None,
     up: Annotated[
-        str | None, typer.Option(metavar="x|y|z", help="The axis that points up in own data.")
+        str | None, typer.Option(metavar="AXIS", help="The axis that points up in own data, such as z or -y.")
     ] = None,
     turn: Annotated[
         bool | None, typer.Option(help="Give own shapes a random heading.", show_default=False)

@@ -25,13 +25,12 @@ from sumi_refiner.data.splits import (
 )
 from sumi_refiner.data.store import PackedMeshes, ShapeStore
 from sumi_refiner.io import read_mesh, read_points
+from sumi_refiner.io.axes import upright
 
 _FRAME = "each complete shape scaled to a longest side of 1"
 SHAPES = Protocol("Simulated scans of own shapes", "finetune", _FRAME)
 PAIRS = Protocol("Own pairs", "finetune", _FRAME)
 HELD_OUT_SHARE = 0.1
-# Cyclic orders of the axes, which are rotations, that bring each one to y.
-_Y_UP = {"x": [2, 0, 1], "y": [0, 1, 2], "z": [1, 2, 0]}
 
 Mesh = tuple[np.ndarray, np.ndarray | None]
 
@@ -48,8 +47,7 @@ class Scanning:
     views: int
 
     def __post_init__(self) -> None:
-        if self.up not in _Y_UP:
-            raise ValueError(f"up must be x, y or z, got {self.up!r}")
+        upright(self.up)  # It refuses a name that is no axis.
         for name in ("scan_points", "target_points", "views"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
@@ -64,7 +62,7 @@ class _UnitShapes:
     """Complete shapes with y up and a longest side of 1, and the way there from each one's file."""
 
     def __init__(self, names: Sequence[str], meshes: Iterable[Mesh], up: str) -> None:
-        self._axes = _Y_UP[up]
+        self._axes = upright(up)
         self._boxes: list[_Box] = []
         self.shapes = ShapeStore(self._normalised(names, meshes))
 
@@ -74,7 +72,7 @@ class _UnitShapes:
                 if triangles is not None:  # A vertex that no face uses must not widen the box.
                     used, rows = np.unique(triangles, return_inverse=True)
                     vertices, triangles = vertices[used], rows.reshape(-1, 3)
-                planes = np.ascontiguousarray(vertices.T[self._axes], dtype=np.float64)
+                planes = self._axes.T @ vertices.T
                 shape = unit_shape(planes.T, triangles)
             low, high = planes.min(axis=1), planes.max(axis=1)
             self._boxes.append(_Box((low + high) / 2, (high - low).max()))
@@ -82,7 +80,7 @@ class _UnitShapes:
 
     def move(self, row: int, points: np.ndarray) -> np.ndarray:
         centre, size = self._boxes[row]
-        return (points[:, self._axes] - centre) / size
+        return (points @ self._axes - centre) / size
 
 
 class SimulatedScans(Split):

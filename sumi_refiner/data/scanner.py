@@ -6,6 +6,7 @@ import numba
 import numpy as np
 
 from sumi_refiner.data.shape import Shape
+from sumi_refiner.io.axes import camera_axes
 
 
 class Camera(NamedTuple):
@@ -19,12 +20,8 @@ class Camera(NamedTuple):
 
 def depth_scan(shape: Shape, camera: Camera) -> np.ndarray:
     """The (N, 3) float32 points that `camera` sees of a shape of about unit size, in the shape's frame."""
-    level = np.cos(camera.elevation)
-    back = np.array(
-        [level * np.sin(camera.azimuth), np.sin(camera.elevation), level * np.cos(camera.azimuth)]
-    )
-    right = np.array([np.cos(camera.azimuth), 0, -np.sin(camera.azimuth)])
-    axes = np.stack([right, np.cross(back, right), -back])
+    right, up, back = camera_axes(camera.azimuth, camera.elevation)
+    axes = np.stack([right, up, -back])
     position = camera.distance * back
     focal = camera.distance / camera.pixel
 

@@ -1,4 +1,4 @@
-"""Which way is up in a file."""
+"""Which way is up in a file, and a camera's axes."""
 
 import os
 from pathlib import Path
@@ -21,3 +21,11 @@ def upright(up: str) -> np.ndarray:
     vertical = np.eye(3)[axis] * (-1 if up[0] == "-" else 1)
     across = np.eye(3)[1 if axis == 0 else 0]
     return np.stack([across, vertical, np.cross(across, vertical)], axis=1)
+
+
+def camera_axes(azimuth: float, elevation: float) -> np.ndarray:
+    """The (3, 3) rows right, up and back of a camera that faces the origin. Angles are in radians."""
+    level = np.cos(elevation)
+    back = np.array([level * np.sin(azimuth), np.sin(elevation), level * np.cos(azimuth)])
+    right = np.array([np.cos(azimuth), 0, -np.sin(azimuth)])
+    return np.stack([right, np.cross(back, right), back])

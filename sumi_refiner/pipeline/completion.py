@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from sumi_refiner import ops
+from sumi_refiner._modes import eval_mode
 from sumi_refiner.io import Cloud
 from sumi_refiner.model import SUMICompletion
 from sumi_refiner.pipeline.scan import NETWORK_POINTS, Scan, prepare
@@ -73,12 +74,8 @@ def generate(
     count = dense_points if count is None else count
     if not 1 <= count <= MOST_GENERATED:
         raise ValueError(f"count must be from 1 to {MOST_GENERATED:,}, got {count}")
-    was_training = model.training
-    try:
-        model.eval()
+    with eval_mode(model):
         passes = [_run_pass(scans, model, number, steps) for number in range(-(-count // dense_points))]
-    finally:
-        model.train(was_training)
     return [
         scan.restore(choose_generated(candidates, torch.from_numpy(scan.sample), count).numpy())
         for scan, candidates in zip(scans, torch.cat(passes, dim=1), strict=True)
@@ -95,7 +92,6 @@ def choose_generated(candidates: Tensor, scan: Tensor, count: int) -> Tensor:
     return eligible if len(eligible) == count else eligible[ops.farthest_points(eligible[None], count)[0]]
 
 
-@torch.no_grad()
 def _run_pass(scans: Sequence[Scan], model: SUMICompletion, number: int, steps: int | None) -> Tensor:
     """The (B, dense_points, 3) clouds on the CPU. Each pass sees other points and draws other noise."""
     # Always the same length and a generator of its own: a scan's batch must not change its result.

@@ -1,8 +1,7 @@
 """Scoring a model, or a folder of its saved predictions, on a split."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from sumi_refiner._checks import check_count
+from sumi_refiner._modes import eval_mode
 from sumi_refiner.data.batches import Batch, Draw, load_batches
 from sumi_refiner.data.files import files_by_name, some
 from sumi_refiner.data.layouts import open_data
@@ -65,20 +65,17 @@ def evaluate(
             )
         return dense
 
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    device = next(
-        (weight.device for module in modules for weight in module.parameters()), torch.device("cpu")
-    )
-    own_steps = (
-        module.config["num_inference_steps"] for module in modules if isinstance(module, SUMIRefiner)
-    )
+    network = model if isinstance(model, nn.Module) else nn.Module()
+    device = next((weight.device for weight in network.parameters()), torch.device("cpu"))
+    refiners = (module for module in network.modules() if isinstance(module, SUMIRefiner))
+    own_steps = (refiner.config["num_inference_steps"] for refiner in refiners)
     steps = next(own_steps, None) if num_inference_steps is None else num_inference_steps
     notes = []
     if config.get("frame") == "scan":
         notes.append(
             "scores are of the network's dense cloud, without the measured points that `complete` keeps"
         )
-    with eval_mode(modules):
+    with eval_mode(network):
         return _score(samples, predict, device, batch_size, workers, limit, progress, steps, notes)
 
 
@@ -113,20 +110,6 @@ def evaluate_predictions(
 
     notes = ["scores are of saved predictions"]
     return _score(samples, predict, torch.device("cpu"), 1, workers, limit, progress, None, notes)
-
-
-@contextmanager
-def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Run without gradients in eval mode, then give each of a model's `modules` its own mode back."""
-    modes = [module.training for module in modules]
-    try:
-        if modules:
-            modules[0].eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
 
 
 def _split_of(data: Source, name: str | None, options: dict[str, Any]) -> Split:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from sumi_refiner._modes import eval_mode
 from sumi_refiner.data.splits import Split
-from sumi_refiner.training.evaluation import eval_mode
 
 CURVE_EVERY = 10
 PICTURED_SAMPLES = 3
@@ -71,7 +71,7 @@ class Monitor:
         panels = figure.subplots(len(rows), 3, sharex="row", sharey="row", squeeze=False)
         for row, row_panels in zip(rows, panels, strict=True):
             scan, target = split[row]
-            with eval_mode(list(model.modules())):
+            with eval_mode(model):
                 completion = model(torch.from_numpy(scan)[None].to(device))[-1][0].float().cpu().numpy()
             clouds = {"scan": scan[scan.any(axis=1)], "completion": completion, "target": target}
             for panel, (title, cloud) in zip(row_panels, clouds.items(), strict=True):

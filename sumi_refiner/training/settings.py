@@ -47,7 +47,7 @@ class Settings:
     target_points: int | None = _setting(
         None, "Points of a target of own data; on MVP, the density.", within=_COUNT
     )
-    up: str = _setting("y", "The axis that points up in own data.", choices=("x", "y", "z"))
+    up: str = _setting("y", "The axis that points up in own data.", choices=("x", "y", "z", "-x", "-y", "-z"))
     augment: bool = _setting(True, "Vary own shapes, and add sensor faults to their scans.")
     turn: bool = _setting(True, "Give own shapes a random heading.")
     val_every: int | None = _setting(None, "Steps between validations; an epoch if not set.", within=_COUNT)

@@ -64,7 +64,8 @@ def test_las_is_z_up_unless_told_otherwise(run):
         run(f"complete scan.las -o {name}.las{option}")
     default, z, y = (io.read_points(f"{name}.las") for name in ("default", "z", "y"))
     assert np.array_equal(default, z) and not np.array_equal(default, y)
-    assert_array_equal(default[:300], io.read_points("scan.las"))
+    # The input's grid is so fine that it ends just past the scan, and the result may need another.
+    np.testing.assert_allclose(default[:300], io.read_points("scan.las"), atol=1e-7, rtol=0)
 
 
 def test_it_says_what_it_set_aside(run):

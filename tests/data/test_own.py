@@ -45,6 +45,13 @@ def test_the_up_axis_becomes_y_and_a_stray_vertex_is_ignored(tmp_path, up):
     np.testing.assert_allclose(np.ptp(target, axis=0), [0.25, 1, 0.25], atol=1e-5)
 
 
+@pytest.mark.parametrize(("up", "base"), [("z", -1), ("-z", 1)])
+def test_the_sign_of_the_up_axis_says_which_end_is_the_top(tmp_path, up, base):
+    trimesh.creation.cone(radius=0.3, height=1).export(tmp_path / "cone.ply")
+    _, target = open_data(tmp_path, up=up, turn=False).split("all")[0]
+    assert target[:, 1].mean() * base > 0.1  # A cone's area lies towards its base.
+
+
 def test_a_tenth_is_held_out_unless_there_is_a_validation_folder(tmp_path):
     data = open_data(write_boxes(tmp_path / "train", 20).parent)
     assert (len(shapes_of(data.train)), len(shapes_of(data.val))) == (18, 2)

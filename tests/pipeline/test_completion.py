@@ -59,6 +59,12 @@ def test_strays_are_returned_but_do_not_shape_the_result(model):
     assert np.abs(result[len(SCAN) + 1 :]).max() < 5
 
 
+def test_each_part_of_a_model_keeps_its_own_mode(model):
+    model.train().coarse.eval()
+    complete(SCAN, model=model)
+    assert model.fine.training and not model.coarse.training
+
+
 def test_a_seed_decides_the_result_and_nothing_else_is_disturbed(model):
     state = torch.get_rng_state()
     first = complete(SCAN, model=model, seed=3)
