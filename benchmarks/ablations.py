@@ -78,7 +78,9 @@ def with_leak(model: SUMICompletion, partial: Tensor, target: Tensor) -> Tensor:
     loop = diffusion.reverse_loop
 
     def leaking_loop(scheduler, denoise, *rest):
-        return loop(scheduler, lambda _, time: denoise(clean, time), *rest)
+        # A clean x_t means t = 0 to the paper's variant. The default one goes by t to tell its steps apart.
+        timed = model.fine.variant == "local"
+        return loop(scheduler, lambda _, time: denoise(clean, time * timed), *rest)
 
     with mock.patch.object(diffusion, "reverse_loop", leaking_loop):
         return model(partial, num_inference_steps=2).dense
