@@ -111,7 +111,7 @@ def _plan(scheduler: DDPMScheduler, steps: int) -> Plan:
 
 @functools.lru_cache(maxsize=16)
 def _probed_plan(scheduler: DDPMScheduler, steps: int, state: Hashable) -> Plan:
-    """The scheduler's `step` is linear in those three, so stepping unit vectors reads its weights off."""
+    """The scheduler's `step` is linear in x0, x_t and the noise, so unit vectors read its weights off."""
     scheduler = copy.copy(scheduler)  # `set_timesteps` changes it, and concurrent calls share it.
     total = scheduler.config["num_train_timesteps"]
     times = timesteps(total, steps)

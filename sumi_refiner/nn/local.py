@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sumi_refiner.nn.mirrors import Cells
-from sumi_refiner.nn.surface import Planes, normal_products
+from sumi_refiner.nn.surface import Planes, normal_products, shrinkage
 
 PLANE_FEATURES = 17
 CELL_FEATURES = 5
@@ -27,7 +27,7 @@ class NeighbourAttention(nn.Module):
 
     def forward(self, features: Tensor, offsets: Tensor) -> Tensor:
         """Features (B, N, width) and offsets (B, 3, k, N) -> (B, heads, 4, N)."""
-        offsets = offsets * (1 + offsets.square().sum(dim=1, keepdim=True) / 4).rsqrt()
+        offsets = offsets * shrinkage(offsets.square().sum(dim=1, keepdim=True))
         keys = torch.cat([offsets, offsets.square().sum(dim=1, keepdim=True)], dim=1)[:, None]
         queries = self.query(features).mT.to(offsets.dtype).contiguous().unflatten(1, (self.HEADS, 4, 1))
         weights = (queries * keys).sum(dim=2, keepdim=True).softmax(dim=3)
@@ -48,7 +48,7 @@ def describe_planes(planes: Planes) -> tuple[Tensor, Tensor]:
     """
     to_point, to_centroid, normals = planes
     squared = to_point.square().sum(dim=2, keepdim=True)
-    shrink = (1 + squared / 4).rsqrt()
+    shrink = shrinkage(squared)
     onto = normals * ((normals * to_centroid).sum(dim=2, keepdim=True) * shrink)
     towards = to_point * shrink
     # Inside a surface a point is amid its neighbours; at the scan's edge it is not.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sumi_refiner import ops
 from sumi_refiner.nn.frame import bounds, heading_axes
-from sumi_refiner.nn.surface import Planes, Surface, transform
+from sumi_refiner.nn.surface import Planes, Surface, shrinkage, transform
 from sumi_refiner.ops.clouds import gather_planes, real_rows
 
 VIEWS = 4
@@ -88,7 +88,7 @@ def claimed_cells(points: Tensor, mirrored: Mirrored) -> Cells:
     measured, here = mirrored.images[:, :, :3, :CLAIMED_POINTS], points.detach()
     owners = ops.knn_indices(measured.mT.flatten(1, 2), here, 1).view(len(here), VIEWS, -1)
     offsets = measured - gather_planes(here, owners).transpose(1, 2)
-    shrink = (1 + offsets.square().sum(dim=2, keepdim=True) / 4).rsqrt()
+    shrink = shrinkage(offsets.square().sum(dim=2, keepdim=True))
     real = real_rows(measured[:, 0].mT, mirrored.surface.lengths)[:, None, None]
     terms = torch.cat([torch.ones_like(shrink), offsets * shrink, 1 - shrink], dim=2) * real
     # A GPU adds in any order, and only integers then give the same sum every time.

@@ -95,6 +95,11 @@ def fit_planes(offsets: Tensor) -> tuple[Tensor, Tensor]:
     return centroids, (adjugate * normals[:, None]).sum(dim=2) / (xx + yy + zz)
 
 
+def shrinkage(squared_lengths: Tensor) -> Tensor:
+    """The factor that leaves a short vector as it is, and brings a long one to a length of nearly 2."""
+    return (1 + squared_lengths / 4).rsqrt()
+
+
 def normal_products(normals: Tensor) -> Tensor:
     """The six distinct products (..., 6, N) of (..., 3, N) normals, which do not depend on their sign."""
     return torch.cat([normals.square(), normals * normals.roll(1, dims=-2)], dim=-2)

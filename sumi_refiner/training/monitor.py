@@ -14,11 +14,12 @@ from tqdm import tqdm
 
 from sumi_refiner._modes import eval_mode
 from sumi_refiner.data.splits import Split
+from sumi_refiner.io.axes import camera_axes
 
 CURVE_EVERY = 10
 PICTURED_SAMPLES = 3
 # A camera turned 35 degrees and looking down by 20, as the two axes of its image.
-_CAMERA = np.array([[0.819, 0.0, -0.574], [-0.196, 0.940, -0.280]])
+_CAMERA = camera_axes(*np.radians([35, 20]))[:2]
 
 
 class Monitor:
