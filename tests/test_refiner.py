@@ -69,7 +69,7 @@ def test_it_learns(variant, sees_target):
         optimizer.zero_grad()
         chamfer_l1(refiner(coarse, target=target if sees_target else None), target).sum().backward()
         optimizer.step()
-    assert chamfer_l1(refiner.eval()(coarse), target) < 0.7 * before
+    assert chamfer_l1(refiner.eval()(coarse), target) < 0.6 * before
 
 
 @both_variants

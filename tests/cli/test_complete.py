@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import laspy
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -59,13 +60,15 @@ def test_the_options_reach_the_pipeline(run, model):
 
 
 def test_las_is_z_up_unless_told_otherwise(run):
-    io.write_points("scan.las", SCAN)
+    scan = laspy.create()
+    scan.header.scales = [0.001] * 3  # A scanner's grid, which has room for any completion.
+    scan.x, scan.y, scan.z = SCAN.T
+    scan.write("scan.las")
     for name, option in [("default", ""), ("z", " --up z"), ("y", " --up y")]:
         run(f"complete scan.las -o {name}.las{option}")
     default, z, y = (io.read_points(f"{name}.las") for name in ("default", "z", "y"))
     assert np.array_equal(default, z) and not np.array_equal(default, y)
-    # The input's grid is so fine that it ends just past the scan, and the result may need another.
-    np.testing.assert_allclose(default[:300], io.read_points("scan.las"), atol=1e-7, rtol=0)
+    assert_array_equal(default[:300], io.read_points("scan.las"))
 
 
 def test_it_says_what_it_set_aside(run):
