@@ -68,7 +68,9 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     """Push the singular values of (B, R, C) matrices towards 1 with a quintic Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalised(matrices.mT).mT
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16().contiguous()
+    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).contiguous()
+    if x.is_cuda:  # bf16 is precise enough, but most CPUs emulate it, at a fraction of float32's speed.
+        x = x.bfloat16()
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
