@@ -18,8 +18,9 @@ from benchmarks.study import DEVICE, clock, fit, remembered, sample_scores
 from sumi_refiner import SUMICompletion, SUMIRefiner, diffusion, ops
 from sumi_refiner.data.layouts import open_data
 from sumi_refiner.data.splits import Data
-from sumi_refiner.nn import local_denoiser, mirrors
-from sumi_refiner.nn.frame import spread_frame
+from sumi_refiner.geometry import mirrors
+from sumi_refiner.geometry.frame import spread_frame
+from sumi_refiner.nn import local_denoiser
 
 STEP_COUNTS = (1, 2, 3, 4, 10, 50, 200)
 

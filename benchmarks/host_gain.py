@@ -24,7 +24,7 @@ from benchmarks.timing import measure
 from sumi_refiner import metrics, ops
 from sumi_refiner.data.layouts import open_data
 from sumi_refiner.data.splits import Data
-from sumi_refiner.nn.surface import fill_padding
+from sumi_refiner.geometry.surface import fill_padding
 
 SCAN_POINTS, DENSE_POINTS = 1024, 4096
 # As on PCN, where 2,048 diffused points carry 16,384.

@@ -11,10 +11,10 @@ from sumi_refiner import ops
 from sumi_refiner._checks import check_choice, check_count, check_multiple, check_rows
 from sumi_refiner._pretrained import Pretrained
 from sumi_refiner.diffusion import Generators
+from sumi_refiner.geometry.frame import scan_frame
+from sumi_refiner.geometry.surface import measure_surface
 from sumi_refiner.metrics import chamfer_l1
-from sumi_refiner.nn.frame import scan_frame
 from sumi_refiner.nn.lstnet import IMAGES, LSTNet
-from sumi_refiner.nn.surface import measure_surface
 from sumi_refiner.nn.upsampler import Upsampler
 from sumi_refiner.refiner import SUMIRefiner
 

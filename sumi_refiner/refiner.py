@@ -9,12 +9,12 @@ from sumi_refiner import diffusion, ops
 from sumi_refiner._checks import check_choice, check_count, check_multiple, check_rows
 from sumi_refiner._pretrained import Pretrained
 from sumi_refiner.diffusion import Generators
+from sumi_refiner.geometry.frame import Frame, spread_frame
+from sumi_refiner.geometry.mirrors import CLAIMED_POINTS
+from sumi_refiner.geometry.surface import SURFACE_POINTS, Surface, as_coordinates, measure_surface
 from sumi_refiner.nn.denoiser import Conditions, Prediction
-from sumi_refiner.nn.frame import Frame, spread_frame
 from sumi_refiner.nn.local_denoiser import LocalDenoiser
-from sumi_refiner.nn.mirrors import CLAIMED_POINTS
 from sumi_refiner.nn.paper_denoiser import PaperDenoiser
-from sumi_refiner.nn.surface import SURFACE_POINTS, Surface, as_coordinates, measure_surface
 from sumi_refiner.nn.upsampler import Upsampler
 
 LOCAL_STEPS = 2

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sumi_refiner.geometry.axes import camera_axes, upright
+from sumi_refiner.geometry.box import Box
 from sumi_refiner.io import atomic_path
-from sumi_refiner.io.axes import camera_axes, upright
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -104,8 +105,8 @@ def _framed(measured: ArrayLike, generated: ArrayLike, up: str) -> tuple[list[np
     both = np.concatenate(clouds)
     if not len(both):
         raise ValueError("there is no finite point to draw")
-    low, high = both.min(axis=0), both.max(axis=0)
-    return [(2 * cloud - low - high) / ((high - low).max() or 1.0) for cloud in clouds], labels
+    box = Box.around(both)
+    return [2 * box._replace(size=box.size or 1.0).enter(cloud) for cloud in clouds], labels
 
 
 def _camera(azimuth: float, elevation: float) -> np.ndarray:

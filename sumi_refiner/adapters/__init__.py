@@ -1,6 +1,6 @@
 """Use SUMI inside AdaPoinTr or SymmCompletion without editing or compiling them."""
 
-from .extensions import install_extensions
+from .launching.extensions import install_extensions
 from .patching import patch, register_models, unpatch
 
 __all__ = ["install_extensions", "patch", "register_models", "unpatch"]

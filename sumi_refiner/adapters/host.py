@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sumi_refiner.nn.surface import fill_padding
+from sumi_refiner.geometry.surface import fill_padding
 from sumi_refiner.refiner import SUMIRefiner
 
 logger = logging.getLogger(__name__)

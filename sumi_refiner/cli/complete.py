@@ -14,7 +14,7 @@ from typer import Argument, Option
 from sumi_refiner import io, view
 from sumi_refiner.cli.jobs import Job, default_output, file_job, plan_jobs
 from sumi_refiner.cli.messages import EXPECTED_ERRORS, describe, report, say
-from sumi_refiner.io.axes import default_up, upright
+from sumi_refiner.geometry.axes import default_up, upright
 
 if TYPE_CHECKING:
     from sumi_refiner.pipeline import Scan

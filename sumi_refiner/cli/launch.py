@@ -23,7 +23,7 @@ def launch(
         raise ValueError(
             f"{script} is not a file; run this in the host's checkout, with the path of its main.py"
         )
-    from sumi_refiner.adapters.launcher import run_script
+    from sumi_refiner.adapters.launching.launcher import run_script
 
     try:
         run_script(script, arguments or [])

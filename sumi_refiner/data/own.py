@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -24,8 +23,9 @@ from sumi_refiner.data.splits import (
     rows_of,
 )
 from sumi_refiner.data.store import PackedMeshes, ShapeStore
+from sumi_refiner.geometry.axes import upright
+from sumi_refiner.geometry.box import Box
 from sumi_refiner.io import read_mesh, read_points
-from sumi_refiner.io.axes import upright
 
 _FRAME = "each complete shape scaled to a longest side of 1"
 SHAPES = Protocol("Simulated scans of own shapes", "finetune", _FRAME)
@@ -53,17 +53,12 @@ class Scanning:
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
 
 
-class _Box(NamedTuple):
-    centre: np.ndarray
-    size: float
-
-
 class _UnitShapes:
     """Complete shapes with y up and a longest side of 1, and the way there from each one's file."""
 
     def __init__(self, names: Sequence[str], meshes: Iterable[Mesh], up: str) -> None:
         self._axes = upright(up)
-        self._boxes: list[_Box] = []
+        self._boxes: list[Box] = []
         self.shapes = ShapeStore(self._normalised(names, meshes))
 
     def _normalised(self, names: Sequence[str], meshes: Iterable[Mesh]) -> Iterator[Shape]:
@@ -72,15 +67,13 @@ class _UnitShapes:
                 if triangles is not None:  # A vertex that no face uses must not widen the box.
                     used, rows = np.unique(triangles, return_inverse=True)
                     vertices, triangles = vertices[used], rows.reshape(-1, 3)
-                planes = self._axes.T @ vertices.T
-                shape = unit_shape(planes.T, triangles)
-            low, high = planes.min(axis=1), planes.max(axis=1)
-            self._boxes.append(_Box((low + high) / 2, (high - low).max()))
+                vertices = vertices @ self._axes
+                shape = unit_shape(vertices, triangles)
+            self._boxes.append(Box.around(vertices))
             yield shape
 
     def move(self, row: int, points: np.ndarray) -> np.ndarray:
-        centre, size = self._boxes[row]
-        return (points @ self._axes - centre) / size
+        return self._boxes[row].enter(points @ self._axes)
 
 
 class SimulatedScans(Split):

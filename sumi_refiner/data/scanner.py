@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from sumi_refiner.data.shape import Shape
-from sumi_refiner.io.axes import camera_axes
+from sumi_refiner.geometry.axes import camera_axes
 
 
 class Camera(NamedTuple):

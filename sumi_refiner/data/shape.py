@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from sumi_refiner.geometry.box import Box
+
 
 class Shape(NamedTuple):
     """`vertices` (V, 3) float32 with y up, and `triangles` (F, 3) int32, or None for a cloud."""
@@ -15,13 +17,11 @@ class Shape(NamedTuple):
 
 def unit_shape(vertices: np.ndarray, triangles: np.ndarray | None) -> Shape:
     """Centre a shape on its bounding box and scale its longest side to 1."""
-    planes = np.ascontiguousarray(np.transpose(vertices), dtype=np.float64)
-    low, high = planes.min(axis=1, keepdims=True), planes.max(axis=1, keepdims=True)
-    size = (high - low).max()
-    if not (np.isfinite(size) and size > 0):
+    box = Box.around(vertices)
+    if not (np.isfinite(box.size) and box.size > 0):
         raise ValueError("the shape has no finite extent: its points coincide, or some are not finite")
     return Shape(
-        np.ascontiguousarray(((planes - (low + high) / 2) / size).T, dtype=np.float32),
+        np.ascontiguousarray(box.enter(vertices), dtype=np.float32),
         None if triangles is None else np.ascontiguousarray(triangles, dtype=np.int32),
     )
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sumi_refiner.nn.surface import Surface
+from sumi_refiner.geometry.surface import Surface
 
 
 class Conditions(NamedTuple):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from sumi_refiner.nn.mirrors import Cells
-from sumi_refiner.nn.surface import Planes, normal_products, shrinkage
+from sumi_refiner.geometry.mirrors import Cells
+from sumi_refiner.geometry.surface import Planes, normal_products, shrinkage
 
 PLANE_FEATURES = 17
 CELL_FEATURES = 5

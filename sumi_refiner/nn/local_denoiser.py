@@ -9,6 +9,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from sumi_refiner import ops
+from sumi_refiner.geometry.frame import bounds
+from sumi_refiner.geometry.mirrors import VIEWS, Mirrored, claimed_cells, mirror_to_fit, nearest_planes
+from sumi_refiner.geometry.surface import Planes, fit_planes, measure_surface, neighbour_offsets
 from sumi_refiner.nn.attention import (
     FusionBlock,
     GatedFeedForward,
@@ -20,7 +23,6 @@ from sumi_refiner.nn.attention import (
     zero_linear,
 )
 from sumi_refiner.nn.denoiser import Conditions, Prediction
-from sumi_refiner.nn.frame import bounds
 from sumi_refiner.nn.fusion import host_projection
 from sumi_refiner.nn.local import (
     CELL_FEATURES,
@@ -29,8 +31,6 @@ from sumi_refiner.nn.local import (
     describe_cells,
     describe_planes,
 )
-from sumi_refiner.nn.mirrors import VIEWS, Mirrored, claimed_cells, mirror_to_fit, nearest_planes
-from sumi_refiner.nn.surface import Planes, fit_planes, measure_surface, neighbour_offsets
 
 HEADS = 2
 ANCHORS = 128

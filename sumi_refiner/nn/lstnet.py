@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from sumi_refiner import ops
+from sumi_refiner.geometry.frame import bounds
+from sumi_refiner.geometry.mirrors import mirror, nearest_planes
+from sumi_refiner.geometry.surface import Planes, Surface, normal_products
 from sumi_refiner.nn.attention import (
     AttentionLayer,
     Linear,
@@ -15,10 +18,7 @@ from sumi_refiner.nn.attention import (
     mlp,
     zero_linear,
 )
-from sumi_refiner.nn.frame import bounds
 from sumi_refiner.nn.local import PLANE_FEATURES, describe_planes
-from sumi_refiner.nn.mirrors import mirror, nearest_planes
-from sumi_refiner.nn.surface import Planes, Surface, normal_products
 
 HEADS = 8
 IMAGES = 3

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sumi_refiner.data.shape import surface_points, unit_shape
+from sumi_refiner.geometry.axes import upright
+from sumi_refiner.geometry.box import Box
 from sumi_refiner.io import Cloud
-from sumi_refiner.io.axes import upright
 from sumi_refiner.pipeline.cleaning import stray_points, zero_padding
 from sumi_refiner.view import GENERATED_COLOUR
 
@@ -73,11 +74,11 @@ def prepare(cloud: Cloud, *, up: str = "y", seed: int = 0) -> Scan:
         sample = points[rows[~stray[rows]]]
     else:
         # Vertices crowd where a mesh has detail, so they say little about what is stray or where surface is.
-        centre, size = _box(points)
+        centre, size = Box.around(points)
         surface = surface_points(unit_shape(points, measured.triangles), _SAMPLE_POINTS, rng)
         stray, sample = np.zeros(len(points), dtype=bool), surface.astype(np.float64) * size + centre
 
-    centre, size = _box(sample)
+    centre, size = Box.around(sample)
     if size == 0:
         raise ValueError("its faces have no area; export its points alone")
     sample = np.rint(_product((sample - centre) / size, rotation) * _GRID) / _GRID
@@ -101,9 +102,3 @@ def prepare(cloud: Cloud, *, up: str = "y", seed: int = 0) -> Scan:
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`left @ right` without BLAS, whose idle threads would spin on the cores that the network needs."""
     return np.einsum("ij,jk->ik", left, right)
-
-
-def _box(points: np.ndarray) -> tuple[np.ndarray, float]:
-    """The (3,) centre and the longest side of the box around (N, 3) points."""
-    low, high = points.min(axis=0), points.max(axis=0)
-    return (low + high) / 2, (high - low).max()

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from sumi_refiner._modes import eval_mode
 from sumi_refiner.data.splits import Split
-from sumi_refiner.io.axes import camera_axes
+from sumi_refiner.geometry.axes import camera_axes
 
 CURVE_EVERY = 10
 PICTURED_SAMPLES = 3

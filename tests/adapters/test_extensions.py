@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sumi_refiner.adapters import extensions, install_extensions
+from sumi_refiner.adapters import install_extensions
+from sumi_refiner.adapters.launching import extensions
 
 SYMMCOMPLETION_WRAPPER = "extensions.Pointnet2.pointnet2.pointnet2_utils"
 

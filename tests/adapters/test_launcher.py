@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sumi_refiner.adapters.launcher import with_local_rank
+from sumi_refiner.adapters.launching.launcher import with_local_rank
 from sumi_refiner.cli import main
 
 HERE = Path(__file__).parent

@@ -7,7 +7,7 @@ import trimesh
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sumi_refiner import io
-from sumi_refiner.io.axes import upright
+from sumi_refiner.geometry.axes import upright
 
 rng = np.random.default_rng(0)
 SURVEY = rng.normal(size=(50, 3)) + np.array([665_187, 5_648_349, 241])

@@ -4,8 +4,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sumi_refiner
+from sumi_refiner.geometry.axes import upright
 from sumi_refiner.io import Cloud
-from sumi_refiner.io.axes import upright
 from sumi_refiner.pipeline import complete, generate, prepare
 from sumi_refiner.pipeline.completion import choose_generated
 from tests.networks import box_corner, disturbed, small_model

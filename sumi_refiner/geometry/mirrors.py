@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
-from sumi_refiner.nn.frame import bounds, heading_axes
-from sumi_refiner.nn.surface import Planes, Surface, shrinkage, transform
+from sumi_refiner.geometry.frame import bounds, heading_axes
+from sumi_refiner.geometry.surface import Planes, Surface, shrinkage, transform
 from sumi_refiner.ops.clouds import gather_planes, real_rows
 
 VIEWS = 4

@@ -1,6 +1,6 @@
 import torch
 
-from sumi_refiner.nn.surface import fill_padding, fit_planes, measure_surface
+from sumi_refiner.geometry.surface import fill_padding, fit_planes, measure_surface
 from tests.networks import random_cloud
 
 

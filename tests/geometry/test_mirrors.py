@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from sumi_refiner.nn.mirrors import CLAIMED_POINTS, claimed_cells, mirror, mirror_to_fit, nearest_planes
-from sumi_refiner.nn.surface import measure_surface
+from sumi_refiner.geometry.mirrors import CLAIMED_POINTS, claimed_cells, mirror, mirror_to_fit, nearest_planes
+from sumi_refiner.geometry.surface import measure_surface
 from tests.networks import box_corner, random_cloud, turned
 
 AXES, CENTRE = turned(1, 0.4), torch.tensor([[[0.1, 0, 0.2]]])

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from sumi_refiner.nn.frame import scan_frame
-from sumi_refiner.nn.surface import measure_surface
+from sumi_refiner.geometry.frame import scan_frame
+from sumi_refiner.geometry.surface import measure_surface
 from tests.networks import box_corner, random_cloud, turned
 
 

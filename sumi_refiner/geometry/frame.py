@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sumi_refiner import ops
-from sumi_refiner.nn.surface import Surface, transform
+from sumi_refiner.geometry.surface import Surface, transform
 from sumi_refiner.ops.clouds import real_rows
 
 HEADINGS = 180

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sumi_refiner.adapters.extensions import install_extensions
+from sumi_refiner.adapters.launching.extensions import install_extensions
+from sumi_refiner.adapters.launching.plotting import restore_plotting_calls
 from sumi_refiner.adapters.patching import register_models
-from sumi_refiner.adapters.plotting import restore_plotting_calls
 
 # Tells a spawned process, such as a DataLoader worker, which script its parent is running.
 _SCRIPT_VARIABLE = "SUMI_LAUNCHED_SCRIPT"

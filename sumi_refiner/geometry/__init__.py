@@ -1,0 +1,1 @@
+"""Boxes, frames, tangent planes and mirrors. Nothing here learns."""
