@@ -19,9 +19,13 @@ CHECKOUT_VARIABLES = {"AdaPoinTr": "SUMI_POINTR", "SymmCompletion": "SUMI_SYMMCO
 _HOST_PACKAGES = {"models", "utils", "tools", "datasets", "extensions"}
 
 
+def _variable(name: str) -> str:
+    return CHECKOUT_VARIABLES.get(name, "SUMI_POINTR")  # That repository has six networks.
+
+
 def find_checkout(name: str) -> Path | None:
     """The checkout that holds the host `name`, if its environment variable is set."""
-    folder = os.environ.get(CHECKOUT_VARIABLES[name])
+    folder = os.environ.get(_variable(name))
     return Path(folder).resolve() if folder else None
 
 
@@ -38,7 +42,7 @@ def build_host(
 
     folder = Path(checkout).resolve() if checkout else find_checkout(name)
     if folder is None:
-        raise ValueError(f"Set {CHECKOUT_VARIABLES[name]} to the checkout that holds {name}.")
+        raise ValueError(f"Set {_variable(name)} to the checkout that holds {name}.")
     block = yaml.safe_load((folder / "cfgs" / config / f"{name}.yaml").read_text())["model"]
     for key, value in config_overrides.items():
         block[key] = block.get(key, {}) | value if isinstance(value, dict) else value
