@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from sumi_refiner.geometry.axes import camera_axes, upright
 from sumi_refiner.geometry.box import Box
 from sumi_refiner.io import atomic_path
+from sumi_refiner.io.cloud import GENERATED_COLOUR
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from plotly.graph_objects import Figure as RotatableFigure
 
 MEASURED_COLOUR = (58, 123, 213)
-GENERATED_COLOUR = (250, 160, 60)
 LIBRARIES = {".png": "matplotlib", ".html": "plotly"}
 
 _MOST_DRAWN = 50_000  # points of each kind

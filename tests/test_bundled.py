@@ -4,7 +4,7 @@ import torch
 from sumi_refiner import complete, metrics, ops
 from sumi_refiner.data.augment import block, joined
 from sumi_refiner.data.scanner import Camera, depth_scan
-from sumi_refiner.data.shape import surface_points
+from sumi_refiner.geometry.shape import surface_points
 from sumi_refiner.io import read_points
 from sumi_refiner.weights import BUNDLED
 

@@ -21,8 +21,8 @@ from benchmarks.real_hosts import build_host
 from benchmarks.universal.scans import crop, host_input, one_view, training_shape
 from sumi_refiner import metrics, ops
 from sumi_refiner.data import open_data
-from sumi_refiner.data.shape import surface_points
 from sumi_refiner.data.splits import Data, Pair, Split
+from sumi_refiner.geometry.shape import surface_points
 from sumi_refiner.training import train
 
 TARGET_POINTS = 8192

@@ -8,7 +8,7 @@ import torch
 from sumi_refiner import ops
 from sumi_refiner.data.augment import varied_shape
 from sumi_refiner.data.scanner import Camera, depth_scan
-from sumi_refiner.data.shape import Shape, surface_points, unit_shape
+from sumi_refiner.geometry.shape import Shape, surface_points, unit_shape
 
 HOST_INPUT_POINTS = 1024
 

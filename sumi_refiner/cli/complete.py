@@ -14,7 +14,7 @@ from typer import Argument, Option
 from sumi_refiner import io, view
 from sumi_refiner.cli.jobs import Job, default_output, file_job, plan_jobs
 from sumi_refiner.cli.messages import EXPECTED_ERRORS, describe, report, say
-from sumi_refiner.geometry.axes import default_up, upright
+from sumi_refiner.geometry.axes import upright
 
 if TYPE_CHECKING:
     from sumi_refiner.pipeline import Scan
@@ -80,7 +80,7 @@ def complete(
     def prepare(job: Job) -> "Scan":
         cloud = lone_cloud or io.read_cloud(job.source)
         try:
-            return pipeline.prepare(cloud, up=up or default_up(job.source), seed=seed)
+            return pipeline.prepare(cloud, up=up or io.default_up(job.source), seed=seed)
         except ValueError as error:
             raise ValueError(f"cannot complete {job.source}: {error}") from error
 
@@ -93,7 +93,7 @@ def complete(
             results = pipeline.generate([scan for _, scan in batch], network, count=count, steps=steps)
             for (job, scan), generated in zip(batch, results, strict=True):
                 try:
-                    _save(job, scan, generated, up or default_up(job.source), generated_only)
+                    _save(job, scan, generated, up or io.default_up(job.source), generated_only)
                 except EXPECTED_ERRORS as error:
                     fail(error)
                     continue

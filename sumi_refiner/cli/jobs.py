@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from sumi_refiner.io import READ_SUFFIXES, WRITE_SUFFIXES
+from sumi_refiner.io.folders import point_files
 from sumi_refiner.view import LIBRARIES
 
 
@@ -53,8 +54,6 @@ def file_job(source: Path, output: Path, view: str | None) -> Job:
 
 
 def _folder_jobs(source: Path, output: Path, view: str | None) -> list[Job]:
-    from sumi_refiner.data.files import point_files
-
     if view is not None and f".{view}" not in LIBRARIES:
         raise ValueError("for a folder, give --view png or --view html: a picture goes beside each result")
     if output.resolve().is_relative_to(source.resolve()):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sumi_refiner.data.shape import Shape, unit_shape
+from sumi_refiner.geometry.shape import Shape, unit_shape
 
 GENERATED_SHARE = 0.12
 COMBINED_SHARE = 0.08

@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-from sumi_refiner.data.files import contents, is_hidden, point_files, some, split_folders
+from sumi_refiner.data.files import contents, split_folders
 from sumi_refiner.data.mvp import is_mvp, open_mvp
 from sumi_refiner.data.own import Scanning, open_pairs, open_shapes
 from sumi_refiner.data.pcn import is_pcn_split, open_pcn
 from sumi_refiner.data.shapenet import is_shapenet, open_shapenet
 from sumi_refiner.data.splits import Data
 from sumi_refiner.io import READ_SUFFIXES
+from sumi_refiner.io.folders import is_hidden, point_files, some
 
 SCAN_POINTS = 2048
 TARGET_POINTS = 16384

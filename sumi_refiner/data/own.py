@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from sumi_refiner.data.files import paired_files, point_files, without_suffix
-from sumi_refiner.data.shape import Shape, surface_points, unit_shape
+from sumi_refiner.data.files import paired_files
 from sumi_refiner.data.simulate import simulate_pair
 from sumi_refiner.data.splits import (
     Data,
@@ -25,7 +24,9 @@ from sumi_refiner.data.splits import (
 from sumi_refiner.data.store import PackedMeshes, ShapeStore
 from sumi_refiner.geometry.axes import upright
 from sumi_refiner.geometry.box import Box
+from sumi_refiner.geometry.shape import Shape, surface_points, unit_shape
 from sumi_refiner.io import read_mesh, read_points
+from sumi_refiner.io.folders import point_files, without_suffix
 
 _FRAME = "each complete shape scaled to a longest side of 1"
 SHAPES = Protocol("Simulated scans of own shapes", "finetune", _FRAME)

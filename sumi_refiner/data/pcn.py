@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sumi_refiner.data.files import is_hidden, paired_files, some, without_suffix
+from sumi_refiner.data.files import paired_files
 from sumi_refiner.data.splits import (
     Data,
     HeldOut,
@@ -20,6 +20,7 @@ from sumi_refiner.data.splits import (
 )
 from sumi_refiner.data.synsets import CATEGORIES
 from sumi_refiner.io import read_points
+from sumi_refiner.io.folders import is_hidden, some, without_suffix
 
 PCN = Protocol("PCN", "pcn", "as stored", by_category=True, test_samples=1200)
 SYNSETS = ("02691156", "02933112", "02958343", "03001627", "03636649", "04256520", "04379243", "04530566")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from sumi_refiner.data.shape import Shape
 from sumi_refiner.geometry.axes import camera_axes
+from sumi_refiner.geometry.shape import Shape
 
 
 class Camera(NamedTuple):

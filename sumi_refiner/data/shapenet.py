@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sumi_refiner.data.files import contents, some
+from sumi_refiner.data.files import contents
 from sumi_refiner.data.splits import Data, HeldOut, Label, Pair, Protocol, Split, divide, rows_of
 from sumi_refiner.data.synsets import CATEGORIES
+from sumi_refiner.io.folders import some
 from sumi_refiner.ops import farthest_points
 
 CLOUDS = "shapenet_pc"

@@ -6,7 +6,7 @@ import numpy as np
 
 from sumi_refiner.data.augment import block, joined, varied_shape
 from sumi_refiner.data.scanner import Camera, depth_scan
-from sumi_refiner.data.shape import Shape, surface_points
+from sumi_refiner.geometry.shape import Shape, surface_points
 
 FEWEST_POINTS = 64
 # How often each thing happens to an augmented scan.

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from sumi_refiner.data.shape import Shape
 from sumi_refiner.data.splits import naming
+from sumi_refiner.geometry.shape import Shape
 
 _ROW_BYTES = 12  # Three float32 coordinates, or three int32 indices.
 _PACKED_ARRAYS = ("vertices", "faces", "vertex_offsets", "face_offsets")

@@ -1,1 +1,1 @@
-"""Boxes, frames, tangent planes and mirrors. Nothing here learns."""
+"""Boxes, shapes, frames, tangent planes and mirrors. Nothing here learns."""

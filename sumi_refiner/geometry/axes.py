@@ -1,16 +1,6 @@
-"""Which way is up in a file, and a camera's axes."""
-
-import os
-from pathlib import Path
+"""Turning a cloud upright, and a camera's axes."""
 
 import numpy as np
-
-_Z_UP_SUFFIXES = (".las", ".laz", ".bin")
-
-
-def default_up(path: str | os.PathLike[str]) -> str:
-    """The format's convention: z for LAS and KITTI files, and y for the rest, which have none."""
-    return "z" if Path(path).suffix.lower() in _Z_UP_SUFFIXES else "y"
 
 
 def upright(up: str) -> np.ndarray:

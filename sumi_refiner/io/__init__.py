@@ -19,6 +19,7 @@ __all__ = [
     "WRITE_SUFFIXES",
     "Cloud",
     "atomic_path",
+    "default_up",
     "read_cloud",
     "read_mesh",
     "read_points",
@@ -56,6 +57,7 @@ _SIGNATURES = {
     rb"(?:(?:#|mtllib |[og] ).*\n|\r?\n)*v(?: +[-.\de]+){3}": (".obj",),
     rb"solid.*\s+facet": (".stl",),
 }
+_Z_UP_SUFFIXES = (".las", ".laz", ".bin")
 
 READ_SUFFIXES = tuple(_READERS)
 WRITE_SUFFIXES = tuple(_WRITERS)
@@ -97,6 +99,11 @@ def write_cloud(path: str | os.PathLike[str], cloud: Cloud) -> None:
         raise ValueError(f"cannot write {path}: points must be (N, 3) with N > 0, got {cloud.points.shape}")
     with atomic_path(path) as temporary, np.errstate(all="ignore"):
         _WRITERS[path.suffix.lower()](temporary, cloud)
+
+
+def default_up(path: str | os.PathLike[str]) -> str:
+    """The format's convention: z for LAS and KITTI files, and y for the rest, which have none."""
+    return "z" if Path(path).suffix.lower() in _Z_UP_SUFFIXES else "y"
 
 
 def _check_file(path: Path) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 MAX_POINTS = 50_000_000
 MAX_BYTES = 4 * 2**30
+GENERATED_COLOUR = (250, 160, 60)
 
 _COLOUR_NAMES = (("red", "green", "blue"), ("r", "g", "b"), ("diffuse_red", "diffuse_green", "diffuse_blue"))
 

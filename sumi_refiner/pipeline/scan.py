@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sumi_refiner.data.shape import surface_points, unit_shape
 from sumi_refiner.geometry.axes import upright
 from sumi_refiner.geometry.box import Box
+from sumi_refiner.geometry.shape import surface_points, unit_shape
 from sumi_refiner.io import Cloud
+from sumi_refiner.io.cloud import GENERATED_COLOUR
 from sumi_refiner.pipeline.cleaning import stray_points, zero_padding
-from sumi_refiner.view import GENERATED_COLOUR
 
 NETWORK_POINTS = 2048
 FEWEST_POINTS = 4

@@ -14,11 +14,11 @@ from tqdm import tqdm
 from sumi_refiner._checks import check_count
 from sumi_refiner._modes import eval_mode
 from sumi_refiner.data.batches import Batch, Draw, load_batches
-from sumi_refiner.data.files import files_by_name, some
 from sumi_refiner.data.layouts import open_data
 from sumi_refiner.data.mvp import mvp_densities
 from sumi_refiner.data.splits import Data, Split
 from sumi_refiner.io import read_cloud
+from sumi_refiner.io.folders import files_by_name, some
 from sumi_refiner.metrics import chamfer_l1, chamfer_l2, f_score
 from sumi_refiner.refiner import SUMIRefiner
 from sumi_refiner.training.scores import F_THRESHOLD, METRICS, Scores

@@ -17,7 +17,8 @@ import safetensors.torch
 from torch import Tensor
 
 from sumi_refiner._atomic import atomic_path
-from sumi_refiner.data.files import contents, is_hidden
+from sumi_refiner.data.files import contents
+from sumi_refiner.io.folders import is_hidden
 from sumi_refiner.training.settings import Settings
 
 FORMAT_VERSION = 1

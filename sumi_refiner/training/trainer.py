@@ -11,8 +11,8 @@ import torch
 from accelerate import Accelerator
 
 from sumi_refiner.data.batches import load_batches, training_draws
-from sumi_refiner.data.files import some
 from sumi_refiner.data.splits import Data
+from sumi_refiner.io.folders import some
 from sumi_refiner.training.evaluation import evaluate
 from sumi_refiner.training.learner import Learner, start_accelerator
 from sumi_refiner.training.monitor import Monitor

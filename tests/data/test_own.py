@@ -10,8 +10,8 @@ import trimesh
 
 from sumi_refiner.data import open_data
 from sumi_refiner.data.batches import Draw, load_batches, training_draws
-from sumi_refiner.data.shape import Shape
 from sumi_refiner.data.store import ShapeStore
+from sumi_refiner.geometry.shape import Shape
 from sumi_refiner.io import read_points, write_points
 from tests.data.own_files import write_boxes, write_packed, write_pairs
 

@@ -3,8 +3,8 @@ import pytest
 
 from sumi_refiner.data.augment import block, joined, varied_shape
 from sumi_refiner.data.scanner import Camera, depth_scan
-from sumi_refiner.data.shape import Shape, surface_points, unit_shape
 from sumi_refiner.data.simulate import simulate_pair
+from sumi_refiner.geometry.shape import Shape, surface_points, unit_shape
 
 BOX = joined([block((1, 0.5, 0.25), (0, 0, 0))])
 CLOUD = Shape(surface_points(BOX, 20000, np.random.default_rng(0)), None)
