@@ -22,7 +22,7 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(command)
     parameters = list(signature.parameters.values())[:-1]
     for setting in fields(Settings):
-        if setting.metadata:
+        if setting.metadata.get("about"):
             kind: Any = setting.type
             choices = "|".join(setting.metadata["choices"]) or None
             option = typer.Option(help=setting.metadata["about"], metavar=choices, show_default=False)

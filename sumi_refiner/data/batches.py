@@ -1,5 +1,6 @@
 """Batches of a split, in an order and with random draws that depend on nothing but a seed and a position."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,9 +28,12 @@ class Draw(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """Samples of equal point counts: (B, N, 3) scans, (B, M, 3) targets and perhaps (B, P, 3) predictions."""
+
     draws: Sequence[Draw]
     partial: Tensor
     target: Tensor
+    prediction: Tensor | None = None
 
 
 def training_draws(
@@ -50,7 +54,18 @@ def training_draws(
 def load_batches(
     split: Split, draws: Iterable[Sequence[Draw]], workers: int, device: torch.device
 ) -> Iterator[Batch]:
-    """Load each group of `draws` onto `device`, in `workers` processes, or in this one if that is 0."""
+    """Yield the batches of `load_groups` one by one."""
+    for batches in load_groups(split, draws, workers, device):
+        yield from batches
+
+
+def load_groups(
+    split: Split, draws: Iterable[Sequence[Draw]], workers: int, device: torch.device
+) -> Iterator[list[Batch]]:
+    """Load each group of `draws` onto `device`, as a batch for each set of point counts in it.
+
+    Samples are made in `workers` processes, or in this one if that is 0.
+    """
     loader = DataLoader(
         _Batches(split),
         batch_size=None,
@@ -60,19 +75,22 @@ def load_batches(
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Or starting the loader would advance the global generator.
     )
-    for batch in loader:
-        if isinstance(batch, ValueError):
-            raise batch
-        yield Batch(batch.draws, *(cloud.to(device, non_blocking=True) for cloud in batch[1:]))
+    for group in loader:
+        if isinstance(group, ValueError):
+            raise group
+        yield [
+            Batch(members, *(cloud.to(device, non_blocking=True) for cloud in clouds))
+            for members, clouds in group
+        ]
 
 
 class _Batches(Dataset):
     def __init__(self, split: Split) -> None:
         self._split = split
 
-    def __getitem__(self, draws: Sequence[Draw]) -> Batch | ValueError:
+    def __getitem__(self, draws: Sequence[Draw]) -> list[tuple[list[Draw], list[Tensor]]] | ValueError:
         try:
-            pairs = [
+            samples = [
                 self._split[row]
                 if seed is None
                 else self._split.sample(row, np.random.default_rng([seed, _DRAW, position]))
@@ -80,8 +98,14 @@ class _Batches(Dataset):
             ]
         except ValueError as error:
             return error  # Raised in a worker, its message would come wrapped in a traceback.
-        partial, target = (torch.from_numpy(np.stack(clouds)) for clouds in zip(*pairs, strict=True))
-        return Batch(draws, partial, target)
+        by_counts = defaultdict(list)
+        for draw, sample in zip(draws, samples, strict=True):
+            by_counts[tuple(map(len, sample))].append((draw, *sample))
+        columns = (zip(*rows, strict=True) for rows in by_counts.values())
+        return [
+            (list(members), [torch.from_numpy(np.stack(cloud)) for cloud in clouds])
+            for members, *clouds in columns
+        ]
 
 
 def _unchanged(batch: Any) -> Any:

@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 Pair = tuple[np.ndarray, np.ndarray]
+# A pair, or a pair and a prediction.
+Sample = tuple[np.ndarray, ...]
 
 
 class Label(NamedTuple):
@@ -52,6 +55,7 @@ class Protocol:
 class Split(ABC):
     """A dataset of (partial (N, 3), target (M, 3)) float32 arrays. Zero rows of a partial are padding.
 
+    Samples for a refiner have a third array, the prediction (P, 3). Point counts may differ between samples.
     `split[i]` is the same every time; training calls `split.sample(i, rng)` for a fresh draw.
     """
 
@@ -63,27 +67,31 @@ class Split(ABC):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> Pair:
+    def __getitem__(self, index: int) -> Sample:
         # Seeded by name, so that adding or removing a file changes no other sample.
         return self.sample(index, np.random.default_rng(stable_hash(self.labels[index].name)))
 
-    def sample(self, index: int, rng: np.random.Generator) -> Pair:
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
         """Load a sample, with every random choice from `rng`. A damaged one is a ValueError naming it."""
         label = self.labels[index]
         with naming(f"sample {label.name} of the {self.name} split"):
-            partial, target = self._load(index, rng)
-            if not (np.isfinite(partial).all() and np.isfinite(target).all()):
+            clouds = self._load(index, rng)
+            if not all(np.isfinite(cloud).all() for cloud in clouds):
                 raise ValueError("it has coordinates that are not finite")
-            if not (partial.any() and target.any()):
+            if not all(cloud.any() for cloud in clouds):
                 raise ValueError("all its points are (0, 0, 0)")
-        return partial, target
+        return clouds
+
+    @cached_property
+    def has_predictions(self) -> bool:
+        return len(self[0]) == 3
 
     def to_sample_frame(self, index: int, points: np.ndarray) -> np.ndarray:
         """Move (N, 3) points from the frame of a sample's files to the frame of `self[index]`."""
         return points
 
     @abstractmethod
-    def _load(self, index: int, rng: np.random.Generator) -> Pair: ...
+    def _load(self, index: int, rng: np.random.Generator) -> Sample: ...
 
 
 @dataclass

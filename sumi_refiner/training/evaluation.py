@@ -57,13 +57,7 @@ def evaluate(
     options = {} if num_inference_steps is None else {"num_inference_steps": num_inference_steps}
 
     def predict(batch: Batch) -> Tensor:
-        output = model(batch.partial, **options)
-        dense = output if isinstance(output, Tensor) else output[-1]
-        if dense.ndim != 3 or dense.shape[::2] != (len(batch.partial), 3):
-            raise ValueError(
-                f"the model must return ({len(batch.partial)}, M, 3) clouds, got {tuple(dense.shape)}"
-            )
-        return dense
+        return final_clouds(model, batch, **options)
 
     network = model if isinstance(model, nn.Module) else nn.Module()
     device = next((weight.device for weight in network.parameters()), torch.device("cpu"))
@@ -77,6 +71,20 @@ def evaluate(
         )
     with eval_mode(network):
         return _score(samples, predict, device, batch_size, workers, limit, progress, steps, notes)
+
+
+def final_clouds(model: Callable[..., Any], batch: Batch, **options: Any) -> Tensor:
+    """Return the (B, M, 3) result of a network on the scans, or of a refiner on their predictions."""
+    if batch.prediction is None:
+        output = model(batch.partial, **options)
+    else:
+        output = model(batch.prediction, partial=batch.partial, **options)
+    dense = output if isinstance(output, Tensor) else output[-1]
+    if dense.ndim != 3 or dense.shape[::2] != (len(batch.partial), 3):
+        raise ValueError(
+            f"the model must return ({len(batch.partial)}, M, 3) clouds, got {tuple(dense.shape)}"
+        )
+    return dense
 
 
 def evaluate_predictions(

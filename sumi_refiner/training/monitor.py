@@ -13,8 +13,10 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from sumi_refiner._modes import eval_mode
+from sumi_refiner.data.batches import Draw, load_batches
 from sumi_refiner.data.splits import Split
 from sumi_refiner.geometry.axes import camera_axes
+from sumi_refiner.training.evaluation import final_clouds
 
 CURVE_EVERY = 10
 PICTURED_SAMPLES = 3
@@ -23,9 +25,9 @@ _CAMERA = camera_axes(*np.radians([35, 20]))[:2]
 
 
 class Monitor:
-    """Reports the steps from `first_step` up to `steps`."""
+    """Reports the steps from `first_step` up to `steps`, which is None where a run's length is a time."""
 
-    def __init__(self, logs: Path, first_step: int, steps: int, progress: bool) -> None:
+    def __init__(self, logs: Path, first_step: int, steps: int | None, progress: bool) -> None:
         # What a killed run logged after its last checkpoint is about to happen again.
         self._board = SummaryWriter(str(logs), purge_step=first_step + 1 if first_step else 0)
         self._bar = tqdm(
@@ -54,9 +56,10 @@ class Monitor:
     def validated(self, step: int, scores: dict[str, float], best: bool) -> None:
         for name, value in scores.items():
             self._board.add_scalar(f"val/{name}", value, step)
-        line = f"step {step:,} of {self._steps:,}: validation CD-L1 {scores['cd_l1']:.3f}, "
+        line = f"step {step:,}" + (f" of {self._steps:,}" if self._steps else "")
+        line += f": validation CD-L1 {scores['cd_l1']:.3f}, "
         line += f"CD-L2 {scores['cd_l2']:.3f}, F-score {scores['f_score']:.3f}{' (best)' * best}"
-        if self._first_step < step < self._steps:
+        if self._steps and self._first_step < step < self._steps:
             left = (time.monotonic() - self._start) / (step - self._first_step) * (self._steps - step)
             line += f"; {tqdm.format_interval(left)} left"
         self.say(line)
@@ -70,13 +73,16 @@ class Monitor:
         rows = np.unique(np.linspace(0, len(split) - 1, PICTURED_SAMPLES).astype(int)).tolist()
         figure = Figure(figsize=(7.5, 2.5 * len(rows)))
         panels = figure.subplots(len(rows), 3, sharex="row", sharey="row", squeeze=False)
-        for row, row_panels in zip(rows, panels, strict=True):
-            scan, target = split[row]
+        batches = load_batches(split, [[Draw(row)] for row in rows], 0, device)
+        for row, batch, row_panels in zip(rows, batches, panels, strict=True):
             with eval_mode(model):
-                completion = model(torch.from_numpy(scan)[None].to(device))[-1][0].float().cpu().numpy()
-            clouds = {"scan": scan[scan.any(axis=1)], "completion": completion, "target": target}
+                completion = final_clouds(model, batch)
+            scan, completion, target = (
+                cloud[0].float().cpu() for cloud in (batch.partial, completion, batch.target)
+            )
+            clouds = {"scan": scan[scan.any(dim=1)], "completion": completion, "target": target}
             for panel, (title, cloud) in zip(row_panels, clouds.items(), strict=True):
-                panel.plot(*_CAMERA @ cloud.T, ".", markersize=1.5, markeredgewidth=0)
+                panel.plot(*_CAMERA @ cloud.numpy().T, ".", markersize=1.5, markeredgewidth=0)
                 panel.set(title=title if row == 0 else "", aspect="equal")
                 panel.set_axis_off()
         self._board.add_figure("val/completions", figure, step)

@@ -22,6 +22,7 @@ from sumi_refiner.io.folders import is_hidden
 from sumi_refiner.training.settings import Settings
 
 FORMAT_VERSION = 1
+MODEL_FILE, HOST_FILE = "model.safetensors", "host.safetensors"
 # The loader workers of a killed run hold its lock until they notice, which takes up to five seconds.
 LOCK_SECONDS = 10
 
@@ -38,13 +39,17 @@ class Record:
 
 @dataclass
 class Progress:
-    """How far a run has come. `history` has the step and the overall scores of each validation."""
+    """How far a run has come. `history` has the step and the overall scores of each validation.
+
+    `seconds` is the time spent in training steps, counted only in a run that has `max_seconds`.
+    """
 
     step: int = 0
     best_step: int | None = None
     best_score: float | None = None
     skipped_steps: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
+    seconds: float = 0.0
 
 
 class Run:
@@ -90,19 +95,24 @@ class Run:
         _write_json(self._record, asdict(record))
 
     def write_checkpoint(self, tensors: dict[str, Tensor], progress: Progress) -> None:
-        # Copies, because safetensors refuses weights that are tied.
-        copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         metadata = {"progress": json.dumps({"format_version": FORMAT_VERSION, **asdict(progress)})}
-        with atomic_path(self.checkpoint) as temporary, temporary.open("wb") as file:
-            file.write(safetensors.torch.save(copies, metadata))
-            file.flush()
-            os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+        write_tensors(self.checkpoint, tensors, metadata)
         _write_json(self.folder / "progress.json", asdict(progress))
 
     def read_checkpoint(self) -> tuple[dict[str, Tensor], Progress]:
         with _reading(self.checkpoint), safetensors.safe_open(self.checkpoint, "pt") as file:
             progress = Progress(**_versioned(file.metadata()["progress"]))
             return {name: file.get_tensor(name).clone() for name in file.keys()}, progress  # noqa: SIM118
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    # Copies, because safetensors refuses weights that are tied.
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        file.write(safetensors.torch.save(copies, metadata))
+        file.flush()
+        os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -12,18 +12,27 @@ def _setting(
 
 
 _COUNT, _NOT_NEGATIVE = (1, math.inf), (0, math.inf)
+_LENGTHS = ("max_steps", "epochs", "max_seconds")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A run's settings. `model_args` are keyword arguments of `SUMICompletion`."""
+    """A run's settings. `model_args` are keyword arguments of `SUMICompletion`.
+
+    `host_rate_share` is the share of the learning rate that a patched host's own weights get. The command
+    trains no host, so it has no such option.
+    """
 
     max_steps: int | None = _setting(None, "Optimiser steps; overrides the epochs.", within=_COUNT)
     epochs: int | None = _setting(None, "Passes over the training split.", within=_COUNT)
+    max_seconds: float | None = _setting(
+        None, "Seconds of training, validation aside, instead of steps or epochs.", within=(0.001, math.inf)
+    )
     batch_size: int = _setting(16, "Samples a step, over all processes together.", within=_COUNT)
     start_from: str | None = _setting(None, "Fine-tune this model folder, or 'bundled'.")
     optimizer: str = _setting("adamw", "The optimiser.", choices=("adamw", "muon"))
     learning_rate: float = _setting(2e-4, "The rate after the warm-up.", within=_NOT_NEGATIVE)
+    host_rate_share: float = _setting(1.0, "", within=_NOT_NEGATIVE)
     weight_decay: float = _setting(5e-4, "Decoupled weight decay.", within=_NOT_NEGATIVE)
     warmup_steps: int = _setting(0, "Steps over which the rate rises from zero.", within=_NOT_NEGATIVE)
     decay_share: float = _setting(
@@ -72,34 +81,37 @@ class Settings:
                 if not (low <= value <= high and math.isfinite(value)):
                     allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                     raise ValueError(f"{setting.name} must be {allowed}, got {value}")
-        if self.max_steps is None and self.epochs is None:
-            raise ValueError("set max_steps or epochs")
+        if (self.max_steps is None and self.epochs is None) == (self.max_seconds is None):
+            raise ValueError("set max_steps or epochs, or else max_seconds")
 
     def changed(self, changes: dict[str, Any]) -> "Settings":
-        """Return a copy with `changes`. Model arguments are merged; steps or epochs replace both."""
+        """Return a copy with `changes`. Model arguments are merged; a length replaces any other."""
         current = asdict(self)
         unknown = changes.keys() - current.keys()
         if unknown:
             raise ValueError(f"unknown setting {', '.join(sorted(unknown))}; there are: {', '.join(current)}")
-        if changes.keys() & {"max_steps", "epochs"}:
-            current |= {"max_steps": None, "epochs": None}
+        if changes.keys() & set(_LENGTHS):
+            current |= dict.fromkeys(_LENGTHS)
         return Settings(**current | changes | {"model_args": self.model_args | changes.get("model_args", {})})
 
-    def steps(self, epoch_size: int) -> int:
-        """Return the length of a run on a training split of `epoch_size` samples."""
-        return self.max_steps or math.ceil((self.epochs or 0) * epoch_size / self.batch_size)
+    def steps(self, epoch_size: int) -> int | None:
+        """Return the length of a run on a training split of `epoch_size` samples, unless that is a time."""
+        return self.max_steps or math.ceil((self.epochs or 0) * epoch_size / self.batch_size) or None
 
-    def rate_factor(self, step: int, steps: int) -> float:
-        """Return the share of the learning rate at `step`, from 0: a rise, a plateau and a linear fall."""
+    def rate_factor(self, step: int, steps: int | None, seconds: float = 0.0) -> float:
+        """Return the share of the learning rate at `step`, from 0: a rise, a plateau and a linear fall.
+
+        The fall ends at `steps`, or without them when `seconds` reach `max_seconds`.
+        """
         rise = (step + 1) / self.warmup_steps if self.warmup_steps else 1.0
-        fall = (steps - step) / (self.decay_share * steps) if self.decay_share else 1.0
+        done, length = (step, steps) if steps else (seconds, self.max_seconds or 0)
+        fall = (length - done) / (self.decay_share * length) if self.decay_share else 1.0
         return min(rise, 1.0, fall)
 
 
 # What a resumed run may be given anew. The rest decides what its checkpoint means.
 RESUME_MAY_CHANGE = (
-    "max_steps",
-    "epochs",
+    *_LENGTHS,
     "learning_rate",
     "decay_share",
     "val_every",
@@ -125,6 +137,15 @@ _BENCHMARKS = {
 PRESETS = {
     "finetune": Settings(
         max_steps=1000, start_from="bundled", learning_rate=3e-4, warmup_steps=20, val_every=100, **_OWN_DATA
+    ),
+    "refiner": Settings(
+        max_steps=1000,
+        start_from="bundled",
+        learning_rate=1e-3,
+        host_rate_share=0.1,
+        warmup_steps=20,
+        val_every=100,
+        **_OWN_DATA,
     ),
     "scratch": Settings(
         max_steps=50_000,

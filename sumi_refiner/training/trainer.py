@@ -2,15 +2,16 @@
 
 import math
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from sumi_refiner.data.batches import load_batches, training_draws
+from sumi_refiner.data.batches import load_groups, training_draws
 from sumi_refiner.data.splits import Data
 from sumi_refiner.io.folders import some
 from sumi_refiner.training.evaluation import evaluate
@@ -19,6 +20,7 @@ from sumi_refiner.training.monitor import Monitor
 from sumi_refiner.training.plan import make_model, plan_run
 from sumi_refiner.training.run import Progress, Run
 from sumi_refiner.training.settings import Settings
+from sumi_refiner.training.trainees import is_patched, trainee_for
 
 # fp16 skips a dozen steps or so while it finds its loss scale.
 MOST_SKIPPED_IN_A_ROW = 20
@@ -32,17 +34,21 @@ def train(
     model: torch.nn.Module | None = None,
     resume: bool = False,
     progress: bool = False,
+    clock: Callable[[], float] = time.monotonic,
     **settings: Any,
 ) -> Progress:
-    """Train on `data`, and leave the best model in the folder `run`, for `SUMICompletion.from_pretrained`.
+    """Train on `data`, and leave the best model in the folder `run`.
 
     Args:
         data: a path, or what `open_data` returned, which is then used as it was opened.
-        preset: by default the benchmark's own, and "finetune" for own data.
-        model: trained in place, instead of the preset's. It needs the `forward`, `loss` and `save_pretrained`
-            of `SUMICompletion`, and has to be given again to resume.
+        preset: by default "refiner" for a refiner or a patched host, else the benchmark's own, and
+            "finetune" for own data.
+        model: trained in place, instead of the preset's, and to be given again to resume. It is a network
+            like `SUMICompletion`, a patched host, a refiner whose samples carry predictions, or any module
+            that maps scans to clouds, which learns by its `get_loss(output, target)` or else by CD-L1.
         resume: continue `run` with its saved settings, or start it if there is none yet.
         progress: show a progress bar and a line for each validation.
+        clock: what `max_seconds` is measured by, such as `time.process_time` on a busy machine.
         settings: fields of `Settings`, which override the preset's.
     """
     folder = Run(run)
@@ -54,6 +60,8 @@ def train(
             raise ValueError("start_from and model_args do not apply to a model that is passed in")
         settings["start_from"] = None
     accelerator = start_accelerator()
+    if earlier is None and (is_patched(model) or (isinstance(data, Data) and data.val.has_predictions)):
+        preset = preset or "refiner"
     record, data = plan_run(data, earlier, preset, settings)
     if record.settings.batch_size % accelerator.num_processes:
         raise ValueError(
@@ -61,7 +69,8 @@ def train(
             f"so it must be a multiple of their number, {accelerator.num_processes}"
         )
     model = make_model(record.settings, data, folder) if model is None else model
-    loop = _Loop(Learner(model, record.settings, accelerator), data, folder, record.settings, accelerator)
+    learner = Learner(trainee_for(model, data.val.has_predictions), record.settings, accelerator)
+    loop = _Loop(learner, data, folder, record.settings, accelerator)
     accelerator.wait_for_everyone()  # Every process has seen the folder as it was.
 
     with ExitStack() as stack:
@@ -81,7 +90,7 @@ def train(
                 f"{accelerator.num_processes} x {accelerator.device.type}"
             )
         stack.enter_context(_denormals_flushed())
-        loop.run()
+        loop.run(clock)
     accelerator.wait_for_everyone()
     return loop.progress
 
@@ -112,36 +121,42 @@ class _Loop:
             raise ValueError(
                 f"the processes see different checkpoints; {self.folder.folder} must be shared by all"
             )
-        if self.progress.step > self.steps:
+        if self.steps is not None and self.progress.step > self.steps:
             raise ValueError(f"the run is at step {self.progress.step:,}, past the {self.steps:,} asked for")
 
-    def run(self) -> None:
-        settings, accelerator, progress, split = (
-            self.settings,
-            self.accelerator,
-            self.progress,
-            self.data.train,
+    @property
+    def finished(self) -> bool:
+        return self.progress.step == self.steps or self.progress.seconds >= (
+            self.settings.max_seconds or math.inf
         )
-        if settings.start_from is not None and not progress.history:
+
+    def run(self, clock: Callable[[], float]) -> None:
+        settings, accelerator = self.settings, self.accelerator
+        progress, split = self.progress, self.data.train
+        if (settings.start_from is not None or self.learner.trainee.starts_useful) and not progress.history:
             self.validate()  # The best model is then never worse than the one it started from.
         val_every = settings.val_every or math.ceil(len(split) / settings.batch_size)
         draws = training_draws(
             len(split),
             settings.batch_size,
             settings.seed,
-            range(progress.step, self.steps),
+            range(progress.step, progress.step if self.finished else self.steps or sys.maxsize),
             accelerator.process_index,
             accelerator.num_processes,
         )
-        skipped_in_a_row = 0
-        for batch in load_batches(split, draws, self.workers, accelerator.device):
-            factor = settings.rate_factor(progress.step, self.steps)
-            figures = self.learner.step(batch, progress.step, factor)
+        skipped_in_a_row, step_start = 0, None
+        for batches in load_groups(split, draws, self.workers, accelerator.device):
+            factor = settings.rate_factor(progress.step, self.steps, progress.seconds)
+            figures = self.learner.step(batches, progress.step, factor)
+            # The first step loads and compiles kernels, which is not training.
+            if settings.max_seconds is not None and step_start is not None:
+                spent = torch.tensor(clock() - step_start, device=accelerator.device)
+                progress.seconds += accelerator.reduce(spent, "mean").item()  # All must stop together.
             progress.step += 1
             progress.skipped_steps += figures is None
             skipped_in_a_row = skipped_in_a_row + 1 if figures is None else 0
-            if skipped_in_a_row >= min(MOST_SKIPPED_IN_A_ROW, self.steps):
-                names = some(split.labels[draw.row].name for draw in batch.draws)
+            if skipped_in_a_row >= min(MOST_SKIPPED_IN_A_ROW, self.steps or math.inf):
+                names = some(split.labels[draw.row].name for batch in batches for draw in batch.draws)
                 raise ValueError(
                     f"the loss or its gradient was not finite for {skipped_in_a_row} steps in a row, "
                     f"last at step {progress.step:,} on {names}; none of them was applied. "
@@ -150,22 +165,28 @@ class _Loop:
             if self.monitor is not None:
                 rate = {"learning_rate": settings.learning_rate * factor}
                 self.monitor.stepped(progress.step, rate | (figures or {}))
-            if progress.step % val_every == 0 or progress.step == self.steps:
+            if progress.step % val_every == 0 or self.finished:
                 self.validate()
             elif figures is not None and time.monotonic() - self.saved_at >= settings.save_seconds:
                 self.save(best=False)
+            if self.finished:
+                break
+            step_start = clock()
         if not progress.history or progress.history[-1]["step"] != progress.step:
             self.validate()  # Resumed with max_steps at the very step of its checkpoint.
 
     def validate(self) -> None:
-        progress, model = self.progress, self.learner.result
-        scores = evaluate(
-            model,
-            self.data.val,
-            batch_size=self.settings.batch_size // self.accelerator.num_processes,
-            workers=self.workers,
-            limit=self.settings.val_samples,
-        ).overall
+        progress, model = self.progress, self.learner.trainee.model
+        with self.learner.averaged():
+            scores = evaluate(
+                model,
+                self.data.val,
+                batch_size=self.settings.batch_size // self.accelerator.num_processes,
+                workers=self.workers,
+                limit=self.settings.val_samples,
+            ).overall
+            if self.monitor is not None:
+                self.monitor.picture(progress.step, model, self.data.val, self.accelerator.device)
         score = scores[self.data.protocol.metric]
         best = progress.best_score is None or score < progress.best_score
         if best:
@@ -174,7 +195,6 @@ class _Loop:
         self.save(best)
         if self.monitor is not None:
             self.monitor.validated(progress.step, scores, best)
-            self.monitor.picture(progress.step, model, self.data.val, self.accelerator.device)
 
     def save(self, best: bool) -> None:
         """Write the models before the checkpoint: killed in between, a resumed run writes them again."""
@@ -185,9 +205,10 @@ class _Loop:
                 raise ValueError(
                     f"at step {self.progress.step:,}, {some(broken, 2)} is not finite; nothing was saved"
                 )
-            if best:
-                self.learner.result.save_pretrained(self.folder.folder)
-            self.learner.result.save_pretrained(self.folder.last)
+            with self.learner.averaged():
+                if best:
+                    self.learner.trainee.save(self.folder.folder)
+                self.learner.trainee.save(self.folder.last)
             self.folder.write_checkpoint(state, self.progress)
         self.saved_at = time.monotonic()
 

@@ -59,4 +59,7 @@ def test_two_processes_give_the_gradients_and_table_of_one(boxes, tmp_path):
         assert max(gradient.abs().max() for gradient in alone.values()) > 1e-2
         for rank in "01":
             torch.testing.assert_close(load_file(tmp_path / f"{variant}{rank}"), alone, rtol=0, atol=1e-5)
+    alone = runs.ragged_gradients(tmp_path / "ragged alone")
+    for rank in "01":
+        torch.testing.assert_close(load_file(tmp_path / f"ragged{rank}"), alone, rtol=0, atol=1e-6)
     assert (tmp_path / "table0").read_text() == (tmp_path / "table1").read_text() == runs.table(boxes)

@@ -1,0 +1,118 @@
+"""What the trainer must know of each kind of model: its loss, its files, and which weights are a host's."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sumi_refiner.data.batches import Batch
+from sumi_refiner.metrics import chamfer_l1
+from sumi_refiner.refiner import SUMIRefiner
+from sumi_refiner.training.run import HOST_FILE, MODEL_FILE, write_tensors
+
+
+class Trainee(nn.Module):
+    """Any module that maps scans to clouds. `forward` returns the loss, so DDP sees every weight in it."""
+
+    # Whether training starts from a result that is worth keeping until it is beaten.
+    starts_useful = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    def forward(self, batch: Batch, generators: list[torch.Generator]) -> Tensor:
+        return self._loss(self.model(batch.partial), batch.target)
+
+    def save(self, folder: Path) -> None:
+        write_tensors(folder / MODEL_FILE, self.model.state_dict())
+
+    def is_host_weight(self, name: str) -> bool:
+        return False
+
+    def _loss(self, output: Any, target: Tensor) -> Tensor:
+        if hasattr(self.model, "get_loss"):
+            return _total(self.model.get_loss(output, target))
+        clouds = [cloud for cloud in (output if isinstance(output, Sequence) else [output]) if _learns(cloud)]
+        if not clouds:
+            raise ValueError(
+                f"{type(self.model).__name__} has no get_loss, and returns no (B, N, 3) cloud that depends "
+                "on a weight that trains"
+            )
+        return torch.stack([chamfer_l1(cloud, target) for cloud in clouds]).sum(dim=0).mean()
+
+
+class Network(Trainee):
+    """A network with the `forward`, `loss` and `save_pretrained` of `SUMICompletion`."""
+
+    def forward(self, batch: Batch, generators: list[torch.Generator]) -> Tensor:
+        clouds = self.model(batch.partial, target=batch.target, generator=generators)
+        return self.model.loss(clouds, batch.target)
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+
+
+class Refiner(Network):
+    """A refiner alone, on samples that carry a prediction."""
+
+    starts_useful = True
+
+    def forward(self, batch: Batch, generators: list[torch.Generator]) -> Tensor:
+        refinement = self.model(batch.prediction, partial=batch.partial, generator=generators, details=True)
+        return self.model.loss(refinement, batch.target)
+
+
+class Patched(Trainee):
+    """A patched host. Its folder is a saved refiner, with the host's weights beside it if they train."""
+
+    starts_useful = True
+
+    def forward(self, batch: Batch, generators: list[torch.Generator]) -> Tensor:
+        return self._loss(self.model(batch.partial, generator=generators), batch.target)
+
+    def save(self, folder: Path) -> None:
+        self.model.fine.save_pretrained(folder)
+        if not self.model.freeze_host:
+            state = self.model.state_dict()
+            write_tensors(
+                folder / HOST_FILE, {name: state[name] for name in filter(self.is_host_weight, state)}
+            )
+
+    def is_host_weight(self, name: str) -> bool:
+        return not name.startswith("fine.")
+
+
+def is_patched(model: object) -> bool:
+    return hasattr(model, "fine") and hasattr(model, "freeze_host")
+
+
+def trainee_for(model: nn.Module, has_predictions: bool) -> Trainee:
+    """Recognise the kind of `model`, and check that the data suits it."""
+    if has_predictions:
+        if hasattr(model, "fine") or not hasattr(model, "loss"):
+            raise ValueError(f"samples with predictions train a refiner alone, not a {type(model).__name__}")
+        return Refiner(model)
+    if isinstance(model, SUMIRefiner):
+        raise ValueError("a refiner alone learns from another network's clouds: pass predictions=FOLDER")
+    if is_patched(model):
+        return Patched(model)
+    return Network(model) if hasattr(model, "loss") and hasattr(model, "save_pretrained") else Trainee(model)
+
+
+def _learns(output: object) -> bool:
+    return isinstance(output, Tensor) and output.requires_grad and output.ndim == 3 and output.shape[2] == 3
+
+
+def _total(losses: Any) -> Tensor:
+    """What the hosts' own runners back-propagate."""
+    if isinstance(losses, Tensor):
+        return losses.mean()
+    if isinstance(losses, Mapping) or len(losses) not in (2, 5):
+        raise ValueError(
+            "get_loss must return the loss, two losses to add as in PoinTr, or five that start with their "
+            f"total as in SymmCompletion; got a {type(losses).__name__} of {len(losses)}"
+        )
+    return losses[0] + losses[1] if len(losses) == 2 else losses[0]
