@@ -24,7 +24,8 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     for setting in fields(Settings):
         if setting.metadata.get("about"):
             kind: Any = setting.type
-            choices = "|".join(setting.metadata["choices"]) or None
+            folder = "FOLDER" if setting.name in ("start_from", "predictions") else None
+            choices = "|".join(setting.metadata["choices"]) or folder
             option = typer.Option(help=setting.metadata["about"], metavar=choices, show_default=False)
             parameters.append(
                 inspect.Parameter(
@@ -46,19 +47,18 @@ def train(
     preset: Annotated[
         str | None,
         typer.Option(
-            help=f"One of {', '.join(PRESETS)}. By default the benchmark's, or finetune for own data."
+            help=f"One of {', '.join(PRESETS)}. By default refiner with --predictions, "
+            "else the benchmark's, or finetune for own data."
         ),
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue RUN with its saved settings.")] = False,
     model_arg: Annotated[
         list[str] | None,
-        typer.Option(
-            "--model-arg", "-m", metavar="NAME=VALUE", help="An argument of SUMICompletion; repeatable."
-        ),
+        typer.Option("--model-arg", "-m", metavar="NAME=VALUE", help="An argument of the model; repeatable."),
     ] = None,
     **settings: Any,
 ) -> None:
-    """Train a model. RUN is then a --model. Options override the preset."""
+    """Train a model, or with --predictions a refiner. RUN is then a --model. Options override the preset."""
     changes = _given(**settings)
     if model_arg:
         changes["model_args"] = dict(map(_model_argument, model_arg))
@@ -80,11 +80,15 @@ def train(
 def evaluate(
     data: DataArgument,
     model: Annotated[
-        Path | None, typer.Option(help="A run or model folder; the bundled model by default.")
+        Path | None,
+        typer.Option(help="A run or model folder, with --refine a refiner's; the bundled one by default."),
     ] = None,
     predictions: Annotated[
         Path | None, typer.Option(help="Score this folder of saved clouds, not a model.")
     ] = None,
+    refine: Annotated[
+        bool, typer.Option("--refine", help="Score the saved clouds before and after refining them.")
+    ] = False,
     split: Annotated[
         str | None, typer.Option(metavar="test|val|all", help="By default test, if there is one.")
     ] = None,
@@ -109,30 +113,29 @@ def evaluate(
     views: Annotated[int | None, typer.Option(help="Simulated scans of each own shape; 4.")] = None,
 ) -> None:
     """Score a model, or saved predictions, and print the benchmark's table."""
-    if predictions is not None and (model is not None or steps is not None):
-        raise ValueError("--predictions scores saved clouds, so it takes no --model or --steps")
-    options = _given(split=split, limit=limit, up=up, turn=turn, views=views)
+    if refine and predictions is None:
+        raise ValueError("--refine needs --predictions, the folder of clouds to refine")
+    if predictions is not None and not refine and (model is not None or steps is not None):
+        raise ValueError(
+            "--predictions scores saved clouds, so without --refine it takes no --model or --steps"
+        )
+    options = _given(split=split, limit=limit, up=up, turn=turn, views=views, num_inference_steps=steps)
     options |= _given(scan_points=scan_points, target_points=target_points)
+    options |= {"batch_size": batch_size, "workers": workers, "progress": True}
 
-    from sumi_refiner.model import SUMICompletion
-    from sumi_refiner.training import evaluation
+    from sumi_refiner import SUMICompletion, SUMIRefiner, training
     from sumi_refiner.training.learner import start_accelerator
-    from sumi_refiner.training.plan import evaluation_defaults
-    from sumi_refiner.weights import BUNDLED
+    from sumi_refiner.training.plan import load_model
 
     device = start_accelerator().device
-    if predictions is not None:
-        scores = evaluation.evaluate_predictions(predictions, data, workers=workers, progress=True, **options)
+    scores: Any
+    if predictions is None:
+        scores = training.evaluate(load_model(SUMICompletion, model).to(device), data, **options)
+    elif refine:
+        refiner = load_model(SUMIRefiner, model).to(device)
+        scores = training.evaluate_refinement(predictions, data, refiner, **options)
     else:
-        scores = evaluation.evaluate(
-            SUMICompletion.from_pretrained(model or BUNDLED).to(device),
-            data,
-            batch_size=batch_size,
-            workers=workers,
-            num_inference_steps=steps,
-            progress=True,
-            **evaluation_defaults(model or BUNDLED, data) | options,
-        )
+        scores = training.evaluate_predictions(predictions, data, **options)
     if _leave_process_group():
         typer.echo(json.dumps(scores.to_dict(), indent=2) if as_json else scores)
 

@@ -1,7 +1,10 @@
 """Batches of a split, in an order and with random draws that depend on nothing but a seed and a position."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,13 +78,30 @@ def load_groups(
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Or starting the loader would advance the global generator.
     )
-    for group in loader:
+    with _script_hidden(workers > 0 and type(split).__module__.startswith("sumi_refiner.")):
+        groups = iter(loader)
+    for group in groups:
         if isinstance(group, ValueError):
             raise group
         yield [
             Batch(members, *(cloud.to(device, non_blocking=True) for cloud in clouds))
             for members, clouds in group
         ]
+
+
+@contextmanager
+def _script_hidden(hidden: bool) -> Iterator[None]:
+    """A worker that is not forked runs the user's script again, unless it is told of none.
+
+    Only a split of the user's own making can need anything from the script.
+    """
+    script = sys.modules["__main__"]
+    if hidden:
+        sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 class _Batches(Dataset):

@@ -111,7 +111,9 @@ def open_mvp(path: Path, target_points: int | None) -> Data:
         targets = scans.with_name(scans.name.replace("_input", f"_gt_{points}pts"))
         return MVPSplit(protocol, name, scans, targets, held_out)
 
-    return divide(path, protocol, densities[points], build, share=0.05)
+    data = divide(path, protocol, densities[points], build, share=0.05)
+    data.options["target_points"] = points
+    return data
 
 
 def _present(folder: Path, names: dict[str, str]) -> dict[str, Path]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sumi_refiner.data.files import contents
-from sumi_refiner.data.splits import Data, HeldOut, Label, Pair, Protocol, Split, divide, rows_of
+from sumi_refiner.data.splits import Data, HeldOut, Identity, Label, Pair, Protocol, Split, divide, rows_of
 from sumi_refiner.data.synsets import CATEGORIES
 from sumi_refiner.io.folders import some
 from sumi_refiner.ops import farthest_points
@@ -83,6 +83,17 @@ class ShapeNetSplit(Split):
             level, view = _TEST_CROPS[index % len(_TEST_CROPS)]
             viewpoint, removed = VIEWPOINTS[view], DIFFICULTIES[level] * quarter
         return crop(cloud, viewpoint, removed, quarter), cloud
+
+    def identities(self) -> dict[str, Identity]:
+        return {label.shape: label.shape for label in self.labels}
+
+    def stored_scans(self) -> Split:
+        if self.name == "train":
+            raise ValueError(
+                f"{self.protocol.name} trains on random crops, which no saved prediction belongs to; "
+                "train a patched host instead, or save crops and their shapes as partial/ and complete/"
+            )
+        return self
 
 
 def is_shapenet(path: Path) -> bool:

@@ -1,19 +1,25 @@
 """What every kind of data has in common: splits of named samples, and the way they are scored."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Pair = tuple[np.ndarray, np.ndarray]
 # A pair, or a pair and a prediction.
 Sample = tuple[np.ndarray, ...]
+# What a shape is known by in any copy of its data: a benchmark's name for it, or numbers from its geometry.
+Identity = str | list[float]
+# Whole scans are padded to a multiple of this, so that they can share a batch.
+_PADDING_UNIT = 1024
 
 
 class Label(NamedTuple):
@@ -90,17 +96,43 @@ class Split(ABC):
         """Move (N, 3) points from the frame of a sample's files to the frame of `self[index]`."""
         return points
 
+    @property
+    def conventions(self) -> dict[str, str]:
+        """The choices behind the samples that the protocol leaves open, for a table to state."""
+        return {}
+
+    def identities(self) -> dict[str, Identity]:
+        """Return the identity of each label's shape."""
+        return {label.shape: f"{self.protocol.preset} {self.name} {label.shape}" for label in self.labels}
+
+    def distinct_target_rows(self, index: int) -> int | None:
+        """Return the number of rows after which a sample's target repeats itself, if it may."""
+        return None
+
+    def named_by_shape(self) -> dict[str, str]:
+        """Map the name of each sample that can stand for its whole shape to the name of that shape."""
+        samples = Counter(label.shape for label in self.labels)
+        return {label.name: label.shape for label in self.labels if samples[label.shape] == 1}
+
+    def stored_scans(self) -> "Split":
+        """Return this split with a sample for each scan that a saved prediction can belong to, unvaried."""
+        return self
+
     @abstractmethod
     def _load(self, index: int, rng: np.random.Generator) -> Sample: ...
 
 
 @dataclass
 class Data:
-    """A recognised data set. A split's files are first touched when that split is asked for."""
+    """A recognised data set. A split's files are first touched when that split is asked for.
+
+    `options` has the value of each option of `open_data` that this kind of data follows.
+    """
 
     path: Path
     protocol: Protocol
     openers: dict[str, Callable[[], Split]]
+    options: dict[str, Any] = field(default_factory=dict)
     _opened: dict[str, Split] = field(default_factory=dict, repr=False)
 
     def split(self, name: str) -> Split:
@@ -110,6 +142,11 @@ class Data:
         if name not in self._opened:
             self._opened[name] = self.openers[name]()
         return self._opened[name]
+
+    def fingerprint(self) -> str:
+        """Hash the names of the samples that a run trains and validates on."""
+        names = "\n".join(label.name for split in (self.train, self.val) for label in split.labels)
+        return f"{stable_hash(self.protocol.name + names):016x}"
 
     @property
     def train(self) -> Split:
@@ -177,8 +214,12 @@ def naming(what: object) -> Iterator[None]:
         raise ValueError(f"cannot use {what}: {error}") from error
 
 
-def pad_scan(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Shuffle (N, 3) points, keep at most `count`, and fill up to (count, 3) float32 with zero rows."""
+def pad_scan(points: np.ndarray, count: int | None, rng: np.random.Generator) -> np.ndarray:
+    """Shuffle (N, 3) points, keep at most `count`, and fill up to (count, 3) float32 with zero rows.
+
+    With no `count`, every point is kept.
+    """
+    count = count or math.ceil(len(points) / _PADDING_UNIT) * _PADDING_UNIT
     kept = points.take(rng.permutation(len(points))[:count], axis=0)
     padded = np.zeros((count, 3), dtype=np.float32)
     padded[: len(kept)] = kept

@@ -1,14 +1,17 @@
 """Shapes parsed once and kept on disk, so that a step parses no mesh and memory holds none."""
 
+import mmap
 import os
-import shutil
 import tempfile
 import weakref
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from multiprocessing import reduction
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -20,20 +23,27 @@ _PACKED_ARRAYS = ("vertices", "faces", "vertex_offsets", "face_offsets")
 
 
 class ShapeStore(Sequence[Shape]):
-    """A sequence of shapes in a temporary file, which loader workers share however they are started."""
+    """A sequence of shapes in a temporary file, which loader workers share however they are started.
+
+    The file has no name, so the system frees it even when the process is killed.
+    """
 
     def __init__(self, shapes: Iterable[Shape]) -> None:
-        folder = tempfile.mkdtemp(prefix="sumi-shapes-")
-        weakref.finalize(self, _remove, folder, os.getpid())
-        self._file = Path(folder) / "shapes"
-        extents = []
-        with self._file.open("wb") as file:
-            for vertices, triangles in shapes:
-                extents.append((file.tell(), len(vertices), 0 if triangles is None else len(triangles)))
-                file.write(vertices.tobytes())
-                if triangles is not None:
-                    file.write(triangles.tobytes())
+        file, extents = self._own(), []
+        for vertices, triangles in shapes:
+            extents.append((file.tell(), len(vertices), 0 if triangles is None else len(triangles)))
+            _append(file, vertices.tobytes() + (b"" if triangles is None else triangles.tobytes()))
         self._extents = np.array(extents, dtype=np.int64)
+
+    def _own(self, file: IO[bytes] | None = None) -> IO[bytes]:
+        self._file = file or tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        return self._file
+
+    @cached_property
+    def _bytes(self) -> mmap.mmap:
+        """Forked workers share the file's position, so it is mapped and not read."""
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def __len__(self) -> int:
         return len(self._extents)
@@ -41,14 +51,27 @@ class ShapeStore(Sequence[Shape]):
     def __getitem__(self, index: Any) -> Any:
         start, vertex_count, triangle_count = self._extents[index].tolist()
         size = (vertex_count + triangle_count) * _ROW_BYTES
-        rows = np.fromfile(self._file, np.uint8, size, offset=start).reshape(-1, _ROW_BYTES)
+        rows = np.frombuffer(self._bytes, np.uint8, size, start).reshape(-1, _ROW_BYTES).copy()
         triangles = rows[vertex_count:].view(np.int32) if triangle_count else None
         return Shape(rows[:vertex_count].view(np.float32), triangles)
 
+    def __getstate__(self) -> tuple[np.ndarray, Any]:
+        """A worker that is being started can inherit the open file. Any other copy needs its contents."""
+        inherits = os.name == "posix" and get_spawning_popen() is not None
+        return self._extents, reduction.DupFd(self._file.fileno()) if inherits else self._bytes[:]
 
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked worker must not take the file from its parent.
-        shutil.rmtree(folder, ignore_errors=True)
+    def __setstate__(self, state: tuple[np.ndarray, Any]) -> None:
+        self._extents, contents = state
+        if isinstance(contents, bytes):
+            _append(self._own(), contents)
+        else:
+            self._own(os.fdopen(contents.detach(), "rb"))
+
+
+def _append(file: IO[bytes], contents: bytes) -> None:
+    with naming(f"the temporary folder {tempfile.gettempdir()} (TMPDIR) for the parsed shapes"):
+        file.write(contents)
+        file.flush()
 
 
 class PackedMeshes:

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sumi_refiner.training.evaluation import evaluate, evaluate_predictions
+    from sumi_refiner.evaluation.scoring import evaluate, evaluate_predictions, evaluate_refinement
     from sumi_refiner.training.trainer import train
 
-__all__ = ["evaluate", "evaluate_predictions", "train"]
+__all__ = ["evaluate", "evaluate_predictions", "evaluate_refinement", "train"]
 
-_HOMES = {"evaluate": "evaluation", "evaluate_predictions": "evaluation", "train": "trainer"}
+_HOMES = dict.fromkeys(__all__, "evaluation.scoring") | {"train": "training.trainer"}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use: the command reads the settings for its help without waiting for torch."""
     if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"sumi_refiner.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,8 +15,8 @@ from tqdm import tqdm
 from sumi_refiner._modes import eval_mode
 from sumi_refiner.data.batches import Draw, load_batches
 from sumi_refiner.data.splits import Split
+from sumi_refiner.evaluation.scoring import final_clouds
 from sumi_refiner.geometry.axes import camera_axes
-from sumi_refiner.training.evaluation import final_clouds
 
 CURVE_EVERY = 10
 PICTURED_SAMPLES = 3

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from sumi_refiner.data.layouts import open_data
-from sumi_refiner.data.splits import Data, stable_hash
+from sumi_refiner.data.predictions import with_predictions
+from sumi_refiner.data.splits import Data
 from sumi_refiner.model import SUMICompletion
+from sumi_refiner.refiner import SUMIRefiner
 from sumi_refiner.training.run import Record, Run
 from sumi_refiner.training.settings import RESUME_MAY_CHANGE, Settings, preset_settings
 from sumi_refiner.weights import BUNDLED
@@ -21,24 +23,39 @@ def plan_run(
     data: str | os.PathLike[str] | Data, earlier: Record | None, preset: str | None, changes: dict[str, Any]
 ) -> tuple[Record, Data]:
     """Settle the settings, on top of a preset or of the `earlier` record of the run, and open the data."""
-    if changes.get("start_from") not in (None, "bundled"):
-        changes = changes | {"start_from": str(Path(changes["start_from"]).absolute())}
+    changes = changes | {
+        name: str(Path(changes[name]).absolute())
+        for name in ("start_from", "predictions")
+        if changes.get(name) is not None and (name, changes[name]) != ("start_from", "bundled")
+    }
+    recognised = data if isinstance(data, Data) else open_data(data)
     if earlier is not None:
         preset, settings = earlier.preset, _resumed_settings(earlier, preset, changes)
     else:
-        protocol = (data if isinstance(data, Data) else open_data(data)).protocol
-        preset = preset or protocol.preset
+        refines = changes.get("predictions") is not None
+        preset = preset or ("refiner" if refines else recognised.protocol.preset)
         settings = preset_settings(preset)
-        if protocol.is_benchmark:
+        if recognised.protocol.is_benchmark:
             settings = replace(settings, target_points=None)
-        if changes.get("start_from") is not None:
+        if refines or changes.get("start_from") is not None:
             settings = replace(settings, model_args={})
         settings = settings.changed(changes)
-    if not isinstance(data, Data):
-        data = open_data(data, **{name: getattr(settings, name) for name in _DATA_SETTINGS})
 
-    names = "\n".join(label.name for split in (data.train, data.val) for label in split.labels)
-    fingerprint = f"{stable_hash(data.protocol.name + names):016x}"
+    given = {name: changes[name] for name in _DATA_SETTINGS if changes.get(name) is not None}
+    if isinstance(data, Data):
+        if refused := [name for name in given if given[name] != data.options.get(name)]:
+            raise ValueError(f"{', '.join(refused)} cannot be applied to data that is already open")
+    else:
+        followed = {name: getattr(settings, name) for name in _DATA_SETTINGS if name in recognised.options}
+        data = open_data(data, **followed | given)
+    if settings.predictions is not None:
+        if varied := [name for name in given if name == "scan_points" or given[name] is True]:
+            raise ValueError(
+                f"{', '.join(varied)} cannot apply: a prediction belongs to its scan as it is stored"
+            )
+        data = with_predictions(data, settings.predictions)
+
+    fingerprint = data.fingerprint()
     if earlier is not None and fingerprint != earlier.fingerprint:
         raise ValueError(
             f"{data.path} does not hold the samples that the run began with, at {earlier.data}; "
@@ -59,24 +76,27 @@ def _resumed_settings(earlier: Record, preset: str | None, changes: dict[str, An
     return settings
 
 
-def make_model(settings: Settings, data: Data, run: Run) -> SUMICompletion:
+def make_model(settings: Settings, data: Data, run: Run) -> SUMICompletion | SUMIRefiner:
     """Build or load the run's model. A checkpoint's weights are put into it later."""
-    if run.checkpoint.exists() and run.last.exists():
-        return SUMICompletion.from_pretrained(run.last)
+    kind: Any = SUMIRefiner if data.val.has_predictions else SUMICompletion
+    if run.checkpoint.exists() and (run.last / "config.json").exists():
+        return load_model(kind, run.last)
     start = None
     if settings.start_from is not None:
-        start = SUMICompletion.from_pretrained(
-            BUNDLED if settings.start_from == "bundled" else settings.start_from
-        )
+        start = load_model(kind, None if settings.start_from == "bundled" else settings.start_from)
     arguments = {} if start is None else dict(start.config)
-    if not data.protocol.is_benchmark:
+    if kind is SUMIRefiner:
+        arguments.setdefault("variant", "universal")
+    elif not data.protocol.is_benchmark:
         arguments["frame"] = "scan"  # So that the result completes scans in any frame.
     elif start is None:
         arguments["dense_points"] = len(data.val[0][1])
 
     torch.manual_seed(settings.seed)
+    if start is not None and arguments | settings.model_args == start.config:
+        return start
     try:
-        model = SUMICompletion(**arguments | settings.model_args)
+        model = kind(**arguments | settings.model_args)
     except TypeError as error:
         raise ValueError(f"cannot build the model with {settings.model_args}: {error}") from error
     if start is not None:
@@ -87,13 +107,14 @@ def make_model(settings: Settings, data: Data, run: Run) -> SUMICompletion:
                 f"the weights to start from ({settings.start_from}) do not fit {settings.model_args}; "
                 "to train a new model, use --preset scratch"
             ) from error
+        model.source_folder = getattr(start, "source_folder", None)
     return model
 
 
-def evaluation_defaults(model: Path, data: Path) -> dict[str, Any]:
-    """Return the options that score a run fairly on the very data it was trained on; on other data, none."""
-    record = Run(model).record()
-    if record is None or Path(record.data) != data.resolve():
-        return {}
-    undivided = "all" in open_data(data).openers
-    return {"up": record.settings.up, "turn": record.settings.turn} | ({"split": "val"} if undivided else {})
+def load_model(kind: Any, folder: str | os.PathLike[str] | None) -> Any:
+    """Load a `SUMICompletion` or a `SUMIRefiner` from `folder`, or without one the bundled model."""
+    if folder is None:
+        return kind.from_pretrained(BUNDLED) if kind is SUMICompletion else kind.from_pretrained()
+    model = kind.from_pretrained(folder)
+    model.source_folder = Path(folder).absolute()
+    return model

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,7 @@ class Run:
         self.folder = Path(folder)
         self.last, self.logs = self.folder / "last", self.folder / "logs"
         self.checkpoint, self._record = self.folder / "checkpoint.safetensors", self.folder / "run.json"
+        self._progress = self.folder / "progress.json"
 
     def record(self) -> Record | None:
         """Return what the run was started with, or None if the folder holds no run."""
@@ -76,6 +77,22 @@ class Run:
             )
         if self.folder.exists() and not all(is_hidden(entry.name) for entry in self.folder.iterdir()):
             raise ValueError(f"{self.folder} is not empty ({contents(self.folder)}); name a new folder")
+
+    def holds_model(self) -> bool:
+        """Whether a best model has been saved, under whatever names its `save_pretrained` chose."""
+        own = {self.last, self.logs, self.checkpoint}
+        return any(
+            entry not in own and entry.suffix != ".json" and not is_hidden(entry.name)
+            for entry in self.folder.iterdir()
+        )
+
+    def check_resumable(self) -> None:
+        """A run writes a checkpoint before any model. With that gone, it would start over on top of them."""
+        if not self.checkpoint.exists() and (self.holds_model() or any(self.last.glob("*.safetensors"))):
+            raise ValueError(
+                f"{self.checkpoint} is gone, so the run cannot resume; to go on from its best model, "
+                f"start a run in another folder with --start-from {self.folder}"
+            )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -97,7 +114,27 @@ class Run:
     def write_checkpoint(self, tensors: dict[str, Tensor], progress: Progress) -> None:
         metadata = {"progress": json.dumps({"format_version": FORMAT_VERSION, **asdict(progress)})}
         write_tensors(self.checkpoint, tensors, metadata)
-        _write_json(self.folder / "progress.json", asdict(progress))
+
+    def write_progress(self, progress: Progress) -> None:
+        _write_json(self._progress, asdict(progress))
+
+    def with_saved_best(self, progress: Progress) -> Progress:
+        """Return a checkpoint's `progress` with the step and score of the best model that the folder holds.
+
+        That model is newer than the checkpoint if the run was killed between the two, or if the checkpoint
+        came from a backup.
+        """
+        if not self.holds_model():
+            return replace(progress, best_step=None, best_score=None)
+        if not self._progress.exists():
+            return progress
+        with _reading(self._progress):
+            latest = Progress(**_versioned(self._progress.read_text(encoding="utf-8")))
+        if latest.best_score is None or (
+            progress.best_score is not None and progress.best_score <= latest.best_score
+        ):
+            return progress
+        return replace(progress, best_step=latest.best_step, best_score=latest.best_score)
 
     def read_checkpoint(self) -> tuple[dict[str, Tensor], Progress]:
         with _reading(self.checkpoint), safetensors.safe_open(self.checkpoint, "pt") as file:

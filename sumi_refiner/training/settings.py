@@ -17,7 +17,7 @@ _LENGTHS = ("max_steps", "epochs", "max_seconds")
 
 @dataclass(frozen=True)
 class Settings:
-    """A run's settings. `model_args` are keyword arguments of `SUMICompletion`.
+    """A run's settings. `model_args` are arguments of `SUMICompletion`, or with predictions of `SUMIRefiner`.
 
     `host_rate_share` is the share of the learning rate that a patched host's own weights get. The command
     trains no host, so it has no such option.
@@ -30,6 +30,9 @@ class Settings:
     )
     batch_size: int = _setting(16, "Samples a step, over all processes together.", within=_COUNT)
     start_from: str | None = _setting(None, "Fine-tune this model folder, or 'bundled'.")
+    predictions: str | None = _setting(
+        None, "A folder of a network's saved clouds for DATA's scans: train a refiner of them."
+    )
     optimizer: str = _setting("adamw", "The optimiser.", choices=("adamw", "muon"))
     learning_rate: float = _setting(2e-4, "The rate after the warm-up.", within=_NOT_NEGATIVE)
     host_rate_share: float = _setting(1.0, "", within=_NOT_NEGATIVE)
@@ -57,7 +60,7 @@ class Settings:
         None, "Points of a target of own data; on MVP, the density.", within=_COUNT
     )
     up: str = _setting("y", "The axis that points up in own data.", choices=("x", "y", "z", "-x", "-y", "-z"))
-    augment: bool = _setting(True, "Vary own shapes, and add sensor faults to their scans.")
+    augment: bool = _setting(True, "Vary own shapes and their scans; mirror PCN's.")
     turn: bool = _setting(True, "Give own shapes a random heading.")
     val_every: int | None = _setting(None, "Steps between validations; an epoch if not set.", within=_COUNT)
     val_samples: int = _setting(800, "The most samples that a validation scores.", within=_COUNT)

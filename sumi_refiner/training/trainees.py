@@ -29,6 +29,12 @@ class Trainee(nn.Module):
     def save(self, folder: Path) -> None:
         write_tensors(folder / MODEL_FILE, self.model.state_dict())
 
+    def trains_in(self, folder: Path) -> None:
+        """From now on, the record in `folder` says what the model and its parts have learned from."""
+        for module in self.model.modules():
+            if module is self.model or isinstance(module, SUMIRefiner) or hasattr(module, "source_folder"):
+                module.source_folder = folder
+
     def is_host_weight(self, name: str) -> bool:
         return False
 

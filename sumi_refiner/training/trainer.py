@@ -13,8 +13,10 @@ from accelerate import Accelerator
 
 from sumi_refiner.data.batches import load_groups, training_draws
 from sumi_refiner.data.splits import Data
+from sumi_refiner.evaluation.provenance import Provenance, among, provenance_of
+from sumi_refiner.evaluation.scoring import score_model
+from sumi_refiner.evaluation.selection import Selection, limited
 from sumi_refiner.io.folders import some
-from sumi_refiner.training.evaluation import evaluate
 from sumi_refiner.training.learner import Learner, start_accelerator
 from sumi_refiner.training.monitor import Monitor
 from sumi_refiner.training.plan import make_model, plan_run
@@ -55,6 +57,10 @@ def train(
     earlier = folder.record() if resume else None
     if earlier is None:
         folder.check_free()
+    else:
+        folder.check_resumable()
+    if "host_rate_share" in settings and not is_patched(model):
+        raise ValueError("host_rate_share applies only to a patched host")
     if model is not None:
         if settings.get("start_from") or settings.get("model_args"):
             raise ValueError("start_from and model_args do not apply to a model that is passed in")
@@ -70,6 +76,7 @@ def train(
         )
     model = make_model(record.settings, data, folder) if model is None else model
     learner = Learner(trainee_for(model, data.val.has_predictions), record.settings, accelerator)
+    provenance = _provenance(model, data, folder)
     loop = _Loop(learner, data, folder, record.settings, accelerator)
     accelerator.wait_for_everyone()  # Every process has seen the folder as it was.
 
@@ -79,8 +86,13 @@ def train(
             if earlier is None:
                 folder.check_free()  # Another run may have finished there while this one waited.
         loop.restore()
+        learner.trainee.trains_in(folder.last.absolute())
         if accelerator.is_main_process:
             folder.write_record(record)
+            provenance.write(folder.folder)
+            provenance.write(folder.last)
+            if not folder.checkpoint.exists():
+                folder.write_checkpoint(learner.state(), loop.progress)
             monitor = Monitor(folder.logs, loop.progress.step, loop.steps, progress)
             loop.monitor = stack.enter_context(closing(monitor))
             start = record.settings.start_from
@@ -93,6 +105,18 @@ def train(
         loop.run(clock)
     accelerator.wait_for_everyone()
     return loop.progress
+
+
+def _provenance(model: torch.nn.Module, data: Data, folder: Run) -> Provenance:
+    """The shapes that the run's model will have learned from: those of `data`, and any before them."""
+    before = Provenance.read(folder.folder)
+    provenance = Provenance.of_data(data, provenance_of(model, None) if before is None else [before])
+    if before is not None and not all(among(provenance.validated, before.validated)):
+        raise ValueError(
+            f"the validation shapes of {data.path} have changed, so a new score could not be compared with "
+            "the run's best; start a new run with --start-from"
+        )
+    return provenance
 
 
 class _Loop:
@@ -113,7 +137,8 @@ class _Loop:
 
     def restore(self) -> None:
         if self.folder.checkpoint.exists():
-            tensors, self.progress = self.folder.read_checkpoint()
+            tensors, progress = self.folder.read_checkpoint()
+            self.progress = self.folder.with_saved_best(progress)
             self.learner.load_state(tensors)
         if self.accelerator.reduce(
             torch.tensor(self.progress.step, device=self.accelerator.device)
@@ -172,23 +197,26 @@ class _Loop:
             if self.finished:
                 break
             step_start = clock()
-        if not progress.history or progress.history[-1]["step"] != progress.step:
-            self.validate()  # Resumed with max_steps at the very step of its checkpoint.
+        # Resumed with max_steps at the very step of its checkpoint, or with its best model gone.
+        if (
+            progress.best_score is None
+            or not progress.history
+            or progress.history[-1]["step"] != progress.step
+        ):
+            self.validate()
 
     def validate(self) -> None:
         progress, model = self.progress, self.learner.trainee.model
         with self.learner.averaged():
-            scores = evaluate(
-                model,
-                self.data.val,
-                batch_size=self.settings.batch_size // self.accelerator.num_processes,
-                workers=self.workers,
-                limit=self.settings.val_samples,
-            ).overall
+            samples = Selection(self.data.val, limited(len(self.data.val), self.settings.val_samples), "val")
+            batch_size = self.settings.batch_size // self.accelerator.num_processes
+            scores = score_model(model, samples, batch_size, self.workers).overall
             if self.monitor is not None:
                 self.monitor.picture(progress.step, model, self.data.val, self.accelerator.device)
         score = scores[self.data.protocol.metric]
-        best = progress.best_score is None or score < progress.best_score
+        # A run that was killed while it saved its best model comes to that very model again.
+        again = (progress.step, score) == (progress.best_step, progress.best_score)
+        best = progress.best_score is None or score < progress.best_score or again
         if best:
             progress.best_step, progress.best_score = progress.step, score
         progress.history.append({"step": progress.step, **scores})
@@ -197,7 +225,7 @@ class _Loop:
             self.monitor.validated(progress.step, scores, best)
 
     def save(self, best: bool) -> None:
-        """Write the models before the checkpoint: killed in between, a resumed run writes them again."""
+        """Write the best score, the models and then the checkpoint, so that a kill in between loses none."""
         if self.accelerator.is_main_process:
             state = self.learner.state()
             broken = [name for name, tensor in state.items() if not tensor.isfinite().all()]
@@ -205,6 +233,7 @@ class _Loop:
                 raise ValueError(
                     f"at step {self.progress.step:,}, {some(broken, 2)} is not finite; nothing was saved"
                 )
+            self.folder.write_progress(self.progress)
             with self.learner.averaged():
                 if best:
                     self.learner.trainee.save(self.folder.folder)

@@ -33,7 +33,8 @@ def test_from_a_folder_of_meshes_to_a_table_and_a_completion(command, tmp_path):
     board = EventAccumulator(str(run / "logs")).Reload()
     assert board.Scalars("train/loss")[0].step == board.Images("val/completions")[0].step == 2
 
-    sizes = ["--scan-points", 256, "--target-points", 512]
+    sizes = ["--scan-points", 256, "--target-points", 512, "--up", "z"]
+    assert "with --up z" in command("evaluate", shapes, "--model", run, status=1)
     report = json.loads(command("evaluate", shapes, "--model", run, "--json", *sizes))
     assert (report["split"], report["samples"]) == ("val", 4)
     assert report["cd_l1"] == pytest.approx(board.Scalars("val/cd_l1")[0].value, rel=1e-5)

@@ -1,4 +1,5 @@
 import gc
+import io
 import pickle
 import tempfile
 import tracemalloc
@@ -140,6 +141,16 @@ def test_the_store_keeps_shapes_out_of_memory_and_removes_its_file(tmp_path, mon
     del store
     gc.collect()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, contents):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", Full)
+    with pytest.raises(ValueError, match=r"temporary folder .*TMPDIR.*No space"):
+        open_data(write_boxes(tmp_path, 1)).split("all")
 
 
 def test_an_epoch_visits_each_row_once_however_it_is_shared_or_resumed():

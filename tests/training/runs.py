@@ -92,9 +92,9 @@ def table(data):
 
 
 def die_while_saving(data, run):
-    """Be killed with the fourth checkpoint written but not yet renamed."""
+    """Be killed with the checkpoint of step 5 written but not yet renamed."""
     calls = itertools.count(1)
-    os.fsync = lambda _: next(calls) == 4 and os.kill(os.getpid(), signal.SIGKILL)
+    os.fsync = lambda _: next(calls) == 6 and os.kill(os.getpid(), signal.SIGKILL)
     train(data, run, **KILLED)
 
 

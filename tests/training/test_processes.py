@@ -12,6 +12,7 @@ from sumi_refiner import SUMICompletion
 from sumi_refiner.training import train
 from tests.training import runs
 
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="exact on the CPU; needs Linux's loopback"
 )
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 def start(*arguments, **environment):
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())} | environment
     command = [sys.executable, "-m", "tests.training.runs", *arguments]
-    return subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2])
+    return subprocess.Popen(command, env=environment, cwd=ROOT)
 
 
 def finish(*processes):
@@ -35,11 +36,26 @@ def test_a_run_killed_while_saving_resumes_bit_for_bit(boxes, tmp_path):
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
     assert finish(start("die_while_saving", boxes, killed, TMPDIR=str(tmp_path))) == [-signal.SIGKILL]
     assert list(killed.glob(".*.tmp.*"))
+    assert not list(tmp_path.glob("sumi*")) + list(tmp_path.glob("tmp*"))
     SUMICompletion.from_pretrained(killed)
 
     assert train(boxes, killed, resume=True) == train(boxes, unbroken, **runs.KILLED)
     torch.testing.assert_close(runs.saved_tensors(killed), runs.saved_tensors(unbroken), rtol=0, atol=0)
     assert not list(killed.glob(".*.tmp.*"))
+
+
+def test_a_script_with_no_main_guard_trains_with_spawned_workers(boxes, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import multiprocessing\n"
+        "from sumi_refiner.training import train\n"
+        "multiprocessing.set_start_method('spawn', force=True)\n"
+        f"train({str(boxes)!r}, {str(tmp_path / 'run')!r}, max_steps=1, workers=1, **{runs.QUICK})\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    subprocess.run([sys.executable, script], env=environment, check=True, timeout=300)
+    train(boxes, tmp_path / "here", max_steps=1, **runs.QUICK)
+    torch.testing.assert_close(runs.saved_tensors(tmp_path / "run"), runs.saved_tensors(tmp_path / "here"))
 
 
 def test_two_processes_give_the_gradients_and_table_of_one(boxes, tmp_path):

@@ -10,7 +10,7 @@ from sumi_refiner.data import open_data
 from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.training import evaluate, train
 from tests.adapters.hosts import new_host, training_loss
-from tests.training.runs import QUICK, Nudge, ragged_data, ragged_gradients, small_model
+from tests.training.runs import Nudge, ragged_data, ragged_gradients, small_model
 
 HOSTS = ["small AdaPoinTr", "small SymmCompletion"]
 STEADY = {"batch_size": 2, "warmup_steps": 0, "decay_share": 0, "val_samples": 2, "optimizer": "adamw"}
@@ -102,7 +102,7 @@ def test_a_model_that_does_not_suit_the_data_is_refused(data, tmp_path):
         (data, odd, "got a tuple of 3"),
     ]:
         with pytest.raises(ValueError, match=message):
-            train(samples, tmp_path, model=model, **QUICK)
+            train(samples, tmp_path, model=model, preset="tiny")
 
 
 def test_a_run_of_a_given_time_stops_then_and_its_rate_falls_with_the_time(tmp_path, monkeypatch):

@@ -121,6 +121,54 @@ def test_a_run_or_other_files_are_never_overwritten(boxes, tmp_path, monkeypatch
         train(boxes, run, resume=True)
 
 
+def test_a_best_model_outlives_its_checkpoint(tmp_path):
+    shapes, run = write_boxes(tmp_path / "shapes", 3), tmp_path / "run"
+    checkpoint, best = run / "checkpoint.safetensors", run / "model.safetensors"
+    train(shapes, run, max_steps=1, learning_rate=5e-3, **QUICK)
+    backup = checkpoint.read_bytes()
+    assert train(shapes, run, resume=True, max_steps=10).best_step == 10
+    weights = best.read_bytes()
+
+    checkpoint.unlink()
+    with pytest.raises(ValueError, match=r"is gone.*--start-from"):
+        train(shapes, run, resume=True)
+    checkpoint.write_bytes(backup)
+    progress = train(shapes, run, resume=True, max_steps=2)
+    first, second = (entry["cd_l1"] for entry in progress.history)
+    assert progress.best_score < second < first and progress.best_step == 10
+    assert best.read_bytes() == weights
+
+    best.unlink()
+    assert train(shapes, run, resume=True).best_step == 2 and best.exists()
+    with pytest.raises(ValueError, match=r"validation shapes .* have changed"):
+        train(write_boxes(shapes, 3, seed=1), run, resume=True, max_steps=3)
+
+
+def test_a_run_killed_before_its_best_model_was_written_writes_it_on_resuming(boxes, tmp_path, monkeypatch):
+    settings = QUICK | {"max_steps": 4, "val_every": 2}
+    unbroken = train(boxes, tmp_path / "unbroken", **settings)
+    assert unbroken.best_step == 4
+    save, calls = SUMICompletion.save_pretrained, iter(range(9))
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(
+            SUMICompletion, "save_pretrained", lambda *given: 1 / (next(calls) - 2) and save(*given)
+        )
+        train(boxes, tmp_path / "killed", **settings)
+    assert train(boxes, tmp_path / "killed", resume=True) == unbroken
+    assert_identical(saved_tensors(tmp_path / "killed"), saved_tensors(tmp_path / "unbroken"))
+
+
+def test_a_setting_that_the_data_cannot_follow_is_refused(boxes, tmp_path):
+    pcn = write_pcn(tmp_path / "pcn", categories=1, points=512)
+    for data, options, message in [
+        (pcn, {"up": "z"}, "layout of PCN.*up=z cannot be followed"),
+        (open_data(boxes), {"up": "z"}, "up cannot be applied to data that is already open"),
+        (boxes, {"host_rate_share": 0.5}, "only to a patched host"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(data, tmp_path / "run", preset="tiny", **options)
+
+
 def test_fine_tuning_keeps_its_starting_model_until_it_is_beaten(boxes, tmp_path):
     small_model(frame="data").save_pretrained(tmp_path / "start")
     progress = train(
@@ -169,7 +217,7 @@ def test_each_benchmark_gets_the_papers_run_and_trains_without_its_test_split(
     paper = PRESETS[f"{preset}-paper"].changed({"model_args": {"width": 16, "refiner_width": 16, "depth": 1}})
     config = make_model(paper, data, Run(run)).config
     assert (config["variant"], config["frame"], config["dense_points"]) == ("paper", "data", dense_points)
-    assert train(root, run, max_steps=1, **QUICK).best_step == 1
+    assert train(root, run, max_steps=1, **QUICK | {"scan_points": 2048}).best_step == 1
 
 
 def test_the_rate_rises_holds_and_falls():

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.small_sets import write_mvp, write_pcn, write_shapenet
 from sumi_refiner.data import open_data
+from sumi_refiner.evaluation.columns import METRICS, Metric
 from sumi_refiner.io import read_points, write_points
 from sumi_refiner.training import evaluate, evaluate_predictions
 from tests.data.own_files import write_pairs
@@ -111,3 +112,41 @@ def test_predictions_for_own_data_are_in_the_frame_of_its_files(tmp_path):
     assert perfect["f_score"] == 1 and perfect["cd_l1"] < 1e-4
     scans = evaluate_predictions(pairs / "partial", pairs).overall
     assert scans["cd_l1"] == pytest.approx(evaluate(unchanged, pairs).overall["cd_l1"], rel=1e-5)
+
+
+def test_on_own_data_padding_and_repeats_are_no_points(tmp_path):
+    pairs = write_pairs(tmp_path / "pairs")
+    plain = evaluate_predictions(pairs / "partial", pairs)
+    assert plain.conventions["points"] == "60 to 200 out, 300 to 1,000 in the target"
+    saved = shutil.copytree(pairs / "partial", tmp_path / "saved")
+    for file in saved.rglob("*.ply"):
+        write_points(file, np.concatenate([read_points(file), np.zeros((500, 3))]))
+    padded = evaluate_predictions(saved, pairs)
+    assert (padded.overall, padded.conventions) == (plain.overall, plain.conventions)
+    by_model = evaluate(unchanged, pairs)
+    assert by_model.overall == pytest.approx(plain.overall, rel=1e-5) and by_model.points == (200, 200, 1000)
+
+    cloud, scan = read_points(pairs / "complete/part0.npy"), read_points(pairs / "partial/part0/left.ply")
+    size = np.ptp(cloud, axis=0).max()
+    assert [plain.per_sample[name][0] for name in METRICS] == pytest.approx(
+        plain_scores(scan / size, cloud / size), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("move", [lambda points: points - points.mean(0), lambda points: points * 1000])
+def test_a_prediction_in_another_frame_is_refused(tmp_path, move):
+    pairs = write_pairs(tmp_path / "pairs")
+    file = shutil.copytree(pairs / "partial", tmp_path / "saved") / "part1" / "left.ply"
+    write_points(file, move(read_points(file)))
+    with pytest.raises(ValueError, match=r"part1/left.*the prediction is .*one frame and unit"):
+        evaluate_predictions(tmp_path / "saved", pairs)
+    with pytest.raises(ValueError, match="scan_points does not apply"):
+        evaluate_predictions(pairs / "partial", pairs, scan_points=64)
+
+
+def test_a_new_metric_is_one_entry(boxes, monkeypatch):
+    rows = Metric("Rows", lambda cloud, _: torch.tensor([cloud.shape[1]]), "counted", lambda _: 10)
+    monkeypatch.setitem(METRICS, "rows", rows)
+    scores = evaluate(unchanged, boxes, scan_points=64, target_points=64, limit=2)
+    assert scores.to_dict()["rows"] == 640
+    assert all(text in str(scores) for text in ("640.000", "Rows: counted, x 10"))

@@ -1,0 +1,82 @@
+"""Two sets of scores of the same samples, and the change between them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sumi_refiner.evaluation.columns import METRICS
+from sumi_refiner.evaluation.printing import report
+from sumi_refiner.evaluation.scores import Scores
+
+_RESAMPLES = 2000
+_FEWEST_SHAPES = 5  # With fewer, a bootstrap interval is far too narrow.
+
+
+class Change(NamedTuple):
+    """A relative change of the overall figure, None if that was 0, and its 95% interval if there is one."""
+
+    mean: float | None
+    interval: tuple[float, float] | None = None
+
+    def __str__(self) -> str:
+        if self.mean is None:
+            return "-"
+        return f"{self.mean:+.1%}" + (" ({:+.1%} to {:+.1%})".format(*self.interval) if self.interval else "")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `evaluate_refinement` returns. `str()` of it is the table."""
+
+    before: Scores
+    after: Scores
+
+    def __post_init__(self) -> None:
+        if self.before.labels != self.after.labels:
+            raise ValueError("only scores of the same samples can be compared")
+
+    def change(self, metric: str = "cd_l1") -> Change:
+        """The change in `metric`. Its bootstrap resamples whole shapes, whose scans are not independent."""
+        labels = self.before.labels
+        shapes = np.unique([label.shape for label in labels], return_inverse=True)[1]
+        _, categories, sizes = np.unique(
+            [label.category for label in labels], return_inverse=True, return_counts=True
+        )
+        weights = 1 / sizes[categories] if self.before.protocol.by_category else 1
+        before, after = (
+            np.bincount(shapes, weights * side.per_sample[metric]) for side in (self.before, self.after)
+        )
+        if not before.any():
+            return Change(None)
+        mean = float(after.sum() / before.sum() - 1)
+        picks = np.random.default_rng(0).integers(len(before), size=(_RESAMPLES, len(before)))
+        bases = before[picks].sum(axis=1)
+        if len(before) < _FEWEST_SHAPES or not bases.all():
+            return Change(mean)
+        low, high = np.quantile(after[picks].sum(axis=1) / bases - 1, [0.025, 0.975]).tolist()
+        return Change(mean, (low, high))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Both tables and the changes, ready for `json.dumps`."""
+        changes = {metric: self.change(metric)._asdict() for metric in METRICS}
+        return {"before": self.before.to_dict(), "after": self.after.to_dict(), "change": changes}
+
+    def __str__(self) -> str:
+        columns = self.after.columns
+        headings = [heading for name in columns.values() for heading in (name, "refined")]
+        rows = [
+            [*before[:2], *(cell for pair in zip(before[2:], after[2:], strict=True) for cell in pair)]
+            for before, after in zip(self.before.rows(), self.after.rows(), strict=True)
+        ]
+        changes = [
+            (f"change in {METRICS[name].heading}", str(self.change(name)))
+            for name in columns
+            if name in METRICS
+        ]
+        if self.change().interval:
+            changes.append(("in brackets", "the 95% interval, from resampling the shapes"))
+        lines = [*changes, *self.after.lines()]
+        return report(
+            self.after.protocol.name, ["category", "samples", *headings], rows[:-2], rows[-2:], lines
+        )
