@@ -37,7 +37,7 @@ def write_pcd(path: Path, points: np.ndarray, encoding: str) -> None:
 def write_pcn(
     root: Path, *, categories: int = 8, shapes: int = 1, points: int = 16384, encoding: str = "binary"
 ) -> Path:
-    """Write `shapes` shapes a category and split, and PCN.json. Scans have 4% to 12% of `points`."""
+    """Write `shapes` shapes per category and split, and PCN.json. Scans have 4% to 12% of `points`."""
     rng = np.random.default_rng(0)
     index = []
     for synset in SYNSETS[:categories]:
@@ -55,7 +55,7 @@ def write_pcn(
 
 
 def write_shapenet(root: Path, *, points: int = 8192) -> Path:
-    """Write two airplanes and a chair a split, and a bag that ShapeNet-34 never sees."""
+    """Write two airplanes and a chair per split, and a bag that ShapeNet-34 never sees."""
     rng = np.random.default_rng(0)
     (root / "shapenet_pc").mkdir(parents=True)
 

@@ -53,7 +53,7 @@ class _Rows:
 
 
 class MVPSplit(Split):
-    """A sample a scan, as stored. Scan i shows shape i // 26, and is named by its number."""
+    """One sample per scan, as stored. Scan i shows shape i // 26, and is named by its number."""
 
     def __init__(
         self, protocol: Protocol, name: str, scans: Path, targets: Path, held_out: HeldOut | None
@@ -66,7 +66,7 @@ class MVPSplit(Split):
         if not self._scans.sizes == classes.sizes == [VIEWS * size for size in self._targets.sizes]:
             raise ValueError(
                 f"{scans} has {sum(self._scans.sizes):,} scans and {sum(classes.sizes):,} labels for "
-                f"{sum(self._targets.sizes):,} complete shapes; expected {VIEWS} of each a shape"
+                f"{sum(self._targets.sizes):,} complete shapes; expected {VIEWS} of each per shape"
             )
         numbers = classes.whole().ravel()
         if not np.isin(numbers, range(len(CATEGORIES))).all():

@@ -167,7 +167,7 @@ class SimulatedScans(_OwnSplit):
 
 
 class ScanPairs(_OwnSplit):
-    """Measured scans and their complete shapes, a sample a scan. Scans are read as they are needed."""
+    """Measured scans and their complete shapes, one sample per scan. Scans are read as they are needed."""
 
     def __init__(self, name: str, folder: Path, held_out: HeldOut | None, scanning: Scanning) -> None:
         scans = paired_files(folder)

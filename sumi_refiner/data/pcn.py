@@ -38,7 +38,7 @@ def is_pcn_split(folder: Path) -> bool:
 
 
 class PCNSplit(Split):
-    """A sample a shape: a random view, mirrored at random, in training, and view 00 otherwise."""
+    """One sample per shape: a random view, mirrored at random, in training, and view 00 otherwise."""
 
     def __init__(
         self, name: str, folder: Path, held_out: HeldOut | None, scan_points: int, augment: bool

@@ -189,7 +189,7 @@ def rows_of(split: str, shapes: Sequence[str], held_out: HeldOut | None) -> Sequ
 
 
 def divide(path: Path, protocol: Protocol, sources: dict[str, Path], build: Builder, share: float) -> Data:
-    """Make a data set of `sources`, a file or folder a split, holding `share` out where "val" is missing."""
+    """Make data of `sources`, a file or folder per split, holding `share` out where "val" is missing."""
 
     def opener(name: str, source: Path, held_out: HeldOut | None) -> Callable[[], Split]:
         return lambda: build(name, source, held_out)

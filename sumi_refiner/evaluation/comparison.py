@@ -1,10 +1,13 @@
 """Two sets of scores of the same samples, and the change between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from sumi_refiner.data.splits import Label
 from sumi_refiner.evaluation.columns import METRICS
 from sumi_refiner.evaluation.printing import report
 from sumi_refiner.evaluation.scores import Scores
@@ -25,6 +28,23 @@ class Change(NamedTuple):
         return f"{self.mean:+.1%}" + (" ({:+.1%} to {:+.1%})".format(*self.interval) if self.interval else "")
 
 
+def paired_change(before: ArrayLike, after: ArrayLike, labels: Sequence[Label], by_category: bool) -> Change:
+    """Compare two scores of each sample. The bootstrap resamples whole shapes, whose scans are alike."""
+    shapes = np.unique([label.shape for label in labels], return_inverse=True)[1]
+    categories = np.unique([label.category for label in labels], return_inverse=True)[1]
+    weights = 1 / np.bincount(categories)[categories] if by_category else 1
+    old, new = (np.bincount(shapes, weights * np.asarray(scores)) for scores in (before, after))
+    if not old.any():
+        return Change(None)
+    mean = float(new.sum() / old.sum() - 1)
+    picks = np.random.default_rng(0).integers(len(old), size=(_RESAMPLES, len(old)))
+    bases = old[picks].sum(axis=1)
+    if len(old) < _FEWEST_SHAPES or not bases.all():
+        return Change(mean)
+    low, high = np.quantile(new[picks].sum(axis=1) / bases - 1, [0.025, 0.975]).tolist()
+    return Change(mean, (low, high))
+
+
 @dataclass(frozen=True)
 class Comparison:
     """What `evaluate_refinement` returns. `str()` of it is the table."""
@@ -37,25 +57,8 @@ class Comparison:
             raise ValueError("only scores of the same samples can be compared")
 
     def change(self, metric: str = "cd_l1") -> Change:
-        """The change in `metric`. Its bootstrap resamples whole shapes, whose scans are not independent."""
-        labels = self.before.labels
-        shapes = np.unique([label.shape for label in labels], return_inverse=True)[1]
-        _, categories, sizes = np.unique(
-            [label.category for label in labels], return_inverse=True, return_counts=True
-        )
-        weights = 1 / sizes[categories] if self.before.protocol.by_category else 1
-        before, after = (
-            np.bincount(shapes, weights * side.per_sample[metric]) for side in (self.before, self.after)
-        )
-        if not before.any():
-            return Change(None)
-        mean = float(after.sum() / before.sum() - 1)
-        picks = np.random.default_rng(0).integers(len(before), size=(_RESAMPLES, len(before)))
-        bases = before[picks].sum(axis=1)
-        if len(before) < _FEWEST_SHAPES or not bases.all():
-            return Change(mean)
-        low, high = np.quantile(after[picks].sum(axis=1) / bases - 1, [0.025, 0.975]).tolist()
-        return Change(mean, (low, high))
+        before, after = self.before.per_sample[metric], self.after.per_sample[metric]
+        return paired_change(before, after, self.before.labels, self.before.protocol.by_category)
 
     def to_dict(self) -> dict[str, Any]:
         """Both tables and the changes, ready for `json.dumps`."""

@@ -73,7 +73,7 @@ def evaluate_predictions(
     progress: bool = False,
     **data_options: Any,
 ) -> Scores:
-    """Score saved clouds: a file a sample, named after it or, if it is its shape's only one, the shape.
+    """Score saved clouds: one file per sample, named after it or, if it is its shape's only one, the shape.
 
     They are in the frame of the data's own files, and on ShapeNet in the unit ball, as the scans are.
     """
@@ -81,7 +81,9 @@ def evaluate_predictions(
     # The hosts' code counts padding for the F-score, and a benchmark's figures must be theirs.
     samples = Predicted(selection.split, Path(folder), keep_padding=selection.split.protocol.is_benchmark)
     scores = _score_saved(selection._replace(split=samples), batch_size, workers, progress)
-    return replace(scores, point_counts=scores.point_counts * [0, 1, 1])
+    # No scan took part.
+    sampling = {name: text for name, text in scores.sampling.items() if name != "scans"}
+    return replace(scores, point_counts=scores.point_counts * [0, 1, 1], sampling=sampling)
 
 
 def evaluate_refinement(

@@ -37,10 +37,9 @@ def select(
     split = _split(data, name)
 
     records = provenance_of(model, Path(data.path) if isinstance(data, Data) else None)
-    identities = split.identities() if records else {}
-    known = among(list(identities.values()), [shape for record in records for shape in record.trained])
-    seen = {shape for shape, is_known in zip(identities, known, strict=True) if is_known}
-    rows = [row for row, label in enumerate(split.labels) if label.shape not in seen]
+    rows = unseen_rows(split, records)
+    unseen = {split.labels[row].shape for row in rows}
+    seen = {label.shape for label in split.labels} - unseen
     if not rows:
         raise ValueError(
             f"the model was trained on every shape of the {split.name} split, so there is no held-out score; "
@@ -51,7 +50,7 @@ def select(
 
     title = split.name
     if seen and name is None and isinstance(data, Data) and title == "all":
-        held_out = {label.shape for label in data.val.labels} == identities.keys() - seen
+        held_out = {label.shape for label in data.val.labels} == unseen
         title = "val" if held_out else title
     training_shapes = f"{len(seen):,} left out" if seen else "none among these" if records else "not recorded"
     chosen = [rows[place] for place in limited(len(rows), limit)]
@@ -61,6 +60,14 @@ def select(
     if split.name == "test" and (published := split.protocol.test_samples) not in (None, len(rows)):
         notes.append(f"the published test split has {published:,} samples, so this is not its score")
     return Selection(split, chosen, title, None if model is None else training_shapes, tuple(notes))
+
+
+def unseen_rows(split: Split, records: Sequence[Provenance]) -> list[int]:
+    """Return the rows of `split` whose shape none of `records` trained on."""
+    identities = split.identities() if records else {}
+    known = among(list(identities.values()), [shape for record in records for shape in record.trained])
+    seen = {shape for shape, is_known in zip(identities, known, strict=True) if is_known}
+    return [row for row, label in enumerate(split.labels) if label.shape not in seen]
 
 
 def limited(count: int, limit: int | None) -> list[int]:

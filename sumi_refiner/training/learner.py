@@ -21,7 +21,7 @@ _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 def start_accelerator() -> Accelerator:
     """Join the process group of torchrun or `accelerate launch`, if there is one, and pick the device.
 
-    Precision is not accelerate's to handle: it could be set only once a process, and would rebind `forward`.
+    Precision is not accelerate's to handle: it could be set once per process, and would rebind `forward`.
     """
     return Accelerator(
         cpu=not torch.cuda.is_available(),

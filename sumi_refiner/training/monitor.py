@@ -1,4 +1,4 @@
-"""What a run shows of itself: a progress bar, a line a validation, and TensorBoard's curves and pictures."""
+"""What a run shows of itself: a progress bar, a line per validation, TensorBoard's curves and pictures."""
 
 import sys
 import time

@@ -28,7 +28,7 @@ class Settings:
     max_seconds: float | None = _setting(
         None, "Seconds of training, validation aside, instead of steps or epochs.", within=(0.001, math.inf)
     )
-    batch_size: int = _setting(16, "Samples a step, over all processes together.", within=_COUNT)
+    batch_size: int = _setting(16, "Samples per step, over all processes together.", within=_COUNT)
     start_from: str | None = _setting(None, "Fine-tune this model folder, or 'bundled'.")
     predictions: str | None = _setting(
         None, "A folder of a network's saved clouds for DATA's scans: train a refiner of them."
@@ -68,7 +68,7 @@ class Settings:
         120.0, "Seconds between checkpoints, besides one at each validation.", within=_NOT_NEGATIVE
     )
     workers: int | None = _setting(
-        None, "Loader processes; if not set, none on a CPU and up to 8 a GPU.", within=_NOT_NEGATIVE
+        None, "Loader processes; if not set, none on a CPU and up to 8 per GPU.", within=_NOT_NEGATIVE
     )
     model_args: dict[str, Any] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from sumi_refiner.data.batches import load_groups, training_draws
 from sumi_refiner.data.splits import Data
 from sumi_refiner.evaluation.provenance import Provenance, among, provenance_of
 from sumi_refiner.evaluation.scoring import score_model
-from sumi_refiner.evaluation.selection import Selection, limited
+from sumi_refiner.evaluation.selection import Selection, limited, unseen_rows
 from sumi_refiner.io.folders import some
 from sumi_refiner.training.learner import Learner, start_accelerator
 from sumi_refiner.training.monitor import Monitor
@@ -77,7 +78,10 @@ def train(
     model = make_model(record.settings, data, folder) if model is None else model
     learner = Learner(trainee_for(model, data.val.has_predictions), record.settings, accelerator)
     provenance = _provenance(model, data, folder)
-    loop = _Loop(learner, data, folder, record.settings, accelerator)
+    held_out = unseen_rows(data.val, [provenance])
+    rows = held_out or range(len(data.val))  # Something has to choose the best model.
+    rows = [rows[place] for place in limited(len(rows), record.settings.val_samples)]
+    loop = _Loop(learner, data, Selection(data.val, rows, "val"), folder, record.settings, accelerator)
     accelerator.wait_for_everyone()  # Every process has seen the folder as it was.
 
     with ExitStack() as stack:
@@ -97,10 +101,16 @@ def train(
             loop.monitor = stack.enter_context(closing(monitor))
             start = record.settings.start_from
             monitor.say(
-                f"{data.protocol.name}: {len(data.train):,} samples, and {len(data.val):,} to validate on. "
+                f"{data.protocol.name}: {len(data.train):,} samples, and {len(held_out) or len(data.val):,} to validate on. "
                 f"Preset {record.preset}{f', starting from {start!r}' if start else ''}; "
                 f"{accelerator.num_processes} x {accelerator.device.type}"
             )
+            if not held_out:
+                warnings.warn(
+                    "the model trains, or has trained, on every validation shape, so the validation scores "
+                    "are not held-out scores",
+                    stacklevel=2,
+                )
         stack.enter_context(_denormals_flushed())
         loop.run(clock)
     accelerator.wait_for_everyone()
@@ -123,9 +133,15 @@ class _Loop:
     """Steps, validations and checkpoints. Only the main process has a monitor, and only it writes."""
 
     def __init__(
-        self, learner: Learner, data: Data, folder: Run, settings: Settings, accelerator: Accelerator
+        self,
+        learner: Learner,
+        data: Data,
+        validation: Selection,
+        folder: Run,
+        settings: Settings,
+        accelerator: Accelerator,
     ) -> None:
-        self.learner, self.data, self.folder = learner, data, folder
+        self.learner, self.data, self.validation, self.folder = learner, data, validation, folder
         self.settings, self.accelerator = settings, accelerator
         self.steps = settings.steps(len(data.train))
         self.progress = Progress()
@@ -208,9 +224,8 @@ class _Loop:
     def validate(self) -> None:
         progress, model = self.progress, self.learner.trainee.model
         with self.learner.averaged():
-            samples = Selection(self.data.val, limited(len(self.data.val), self.settings.val_samples), "val")
             batch_size = self.settings.batch_size // self.accelerator.num_processes
-            scores = score_model(model, samples, batch_size, self.workers).overall
+            scores = score_model(model, self.validation, batch_size, self.workers).overall
             if self.monitor is not None:
                 self.monitor.picture(progress.step, model, self.data.val, self.accelerator.device)
         score = scores[self.data.protocol.metric]

@@ -44,6 +44,19 @@ def test_training_shapes_are_left_out_by_any_path(boxes, tmp_path):
     assert scored(load_model(SUMICompletion, tmp_path / "next"), boxes) == {held_out}
 
 
+def test_validation_leaves_out_training_shapes_too(tmp_path):
+    data = write_boxes(tmp_path / "data" / "train", 2).parent
+    write_boxes(data / "val", 1)
+    with pytest.warns(UserWarning, match="not held-out scores"):
+        train(data, tmp_path / "same", max_steps=1, **QUICK)
+    write_boxes(data / "val" / "new", 1, seed=1)
+    model = small_model()
+    progress = train(data, tmp_path / "run", model=model, max_steps=1, **QUICK | {"val_samples": 8})
+    new = evaluate(model, open_data(data, scan_points=128, target_points=512).val)
+    assert {label.shape for label in new.labels} == {"new/box0"}
+    assert progress.best_score == pytest.approx(new.overall["cd_l1"], rel=1e-5)
+
+
 def test_samples_never_depend_on_the_model_and_the_table_states_their_pose(tmp_path):
     for seed, split in enumerate(("train", "test")):
         write_boxes(tmp_path / "data" / split, 2, seed)
