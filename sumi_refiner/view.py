@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sumi_refiner.geometry.axes import camera_axes, upright
+from sumi_refiner.geometry.axes import Up, camera_axes, upright
 from sumi_refiner.geometry.box import Box
-from sumi_refiner.io import atomic_path
+from sumi_refiner.io import as_points, atomic_path
 from sumi_refiner.io.cloud import GENERATED_COLOUR
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def show(
     path: str | os.PathLike[str] | None = None,
     *,
     title: str = "",
-    up: str = "y",
+    up: Up = "y",
 ) -> "RotatableFigure | None":
     """Draw (N, 3) measured and (M, 3) generated points.
 
@@ -68,7 +68,7 @@ def show(
     return None
 
 
-def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: str = "y") -> "Figure":
+def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: Up = "y") -> "Figure":
     """A matplotlib figure from several sides: the scan in the upper row, its completion in the lower."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
@@ -90,13 +90,11 @@ def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: st
     return picture
 
 
-def _framed(measured: ArrayLike, generated: ArrayLike, up: str) -> tuple[list[np.ndarray], list[str]]:
+def _framed(measured: ArrayLike, generated: ArrayLike, up: Up) -> tuple[list[np.ndarray], list[str]]:
     """Both clouds thinned, with y up, inside the cube from -1 to 1; and a label for each."""
     clouds, labels = [], []
     for name, points in (("measured", measured), ("generated", generated)):
-        cloud = np.asarray(points, dtype=np.float64)
-        if cloud.ndim != 2 or cloud.shape[1] != 3:
-            raise ValueError(f"{name} must be (N, 3), got {cloud.shape}")
+        cloud = as_points(points, name).astype(np.float64, copy=False)
         labels.append(f"{name} ({len(cloud):,} points)")
         cloud = cloud[
             np.random.default_rng(0).choice(len(cloud), min(len(cloud), _MOST_DRAWN), replace=False)
@@ -140,7 +138,7 @@ def _render(clouds: list[np.ndarray]) -> np.ndarray:
     return (palette[kind] * light[..., None]).clip(0, 1)
 
 
-def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: str) -> "RotatableFigure":
+def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: Up) -> "RotatableFigure":
     from plotly import graph_objects
 
     picture = graph_objects.Figure()

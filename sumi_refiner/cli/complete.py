@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
-import typer
-from tqdm import tqdm
 from typer import Argument, Option
 
 from sumi_refiner import io, view
-from sumi_refiner.cli.jobs import Job, default_output, file_job, plan_jobs
-from sumi_refiner.cli.messages import EXPECTED_ERRORS, describe, report, say
+from sumi_refiner.cli import options
+from sumi_refiner.cli.jobs import Job, default_output, file_job, plan_jobs, reader
+from sumi_refiner.cli.messages import describe, say
+from sumi_refiner.cli.progress import Progress
+from sumi_refiner.cli.results import Results
 from sumi_refiner.geometry.axes import upright
 
 if TYPE_CHECKING:
@@ -33,7 +34,10 @@ def complete(
     ] = None,
     up: Annotated[
         str | None,
-        Option(help="The axis that points up: x, y, z, -x, -y or -z. By default y; z for LAS and KITTI."),
+        Option(
+            help="What points up: an axis such as z or -y, or a vector such as 0,0.6,0.8. "
+            "By default y; z for LAS and KITTI."
+        ),
     ] = None,
     picture: Annotated[
         str | None, Option("--view", help="Draw it: a .png or .html file, or just png or html for a folder.")
@@ -47,38 +51,37 @@ def complete(
     model: Annotated[
         Path | None, Option(help="A training run or saved model. By default the bundled one.")
     ] = None,
-    steps: Annotated[
-        int | None, Option(min=1, help="Reverse diffusion steps. By default the model's.")
-    ] = None,
+    steps: options.Steps = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
-    device: Annotated[
-        str | None, Option(help="Such as cpu or cuda:1. By default the GPU if there is one.")
-    ] = None,
+    device: options.Device = None,
+    columns: options.Columns = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Complete a scan of one object, or every scan in a folder.
 
     The result is in the scan's own units and position: the measured points, unchanged, then generated ones.
     """
     upright(up or "y")
-    output = output or default_output(source)
-    jobs = plan_jobs(source, output, picture)
-    single, failures = not source.is_dir(), 0
+    default = default_output(source, "completed", ".ply")
+    jobs = plan_jobs(source, output, default, _result_name, picture)
+    read, results = reader(columns, (job.source for job in jobs)), Results(overwrite=overwrite)
+    single = not source.is_dir()
+    progress = Progress(len(jobs), single=single)
+
+    def checked_read(job: Job) -> io.Cloud:
+        for path in filter(None, (job.output, job.picture)):
+            results.check(path, [job.source])
+        return read(job.source)
+
     # A lone file is read before torch is imported, so that a bad one is refused at once.
-    lone_cloud = io.read_cloud(source) if single else None
+    with progress.attempt():
+        lone_cloud = checked_read(jobs[0]) if single else None
 
     gc.set_threshold(200_000)  # imports leave little garbage, and looking for it slows them down
     from sumi_refiner import pipeline
 
-    def fail(error: BaseException) -> None:
-        nonlocal failures
-        if single:
-            raise error
-        failures += 1
-        report(error)
-        progress.update()
-
     def prepare(job: Job) -> "Scan":
-        cloud = lone_cloud or io.read_cloud(job.source)
+        cloud = lone_cloud or checked_read(job)
         try:
             return pipeline.prepare(cloud, up=up or io.default_up(job.source), seed=seed)
         except ValueError as error:
@@ -88,56 +91,74 @@ def complete(
     if network.config["frame"] == "data":
         say(f"note: {model} was trained on posed benchmark shapes, and may misread other scans", error=True)
     size = _CPU_BATCH if next(network.parameters()).is_cpu else _GPU_BATCH
-    with tqdm(total=len(jobs), unit="scan", disable=True if single else None) as progress:
-        for batch in _batches(jobs, prepare, fail, size):
-            results = pipeline.generate([scan for _, scan in batch], network, count=count, steps=steps)
-            for (job, scan), generated in zip(batch, results, strict=True):
-                try:
-                    _save(job, scan, generated, up or io.default_up(job.source), generated_only)
-                except EXPECTED_ERRORS as error:
-                    fail(error)
-                    continue
+    for batch in _batches(jobs, prepare, progress, size):
+        completions = pipeline.generate([scan for _, scan in batch], network, count=count, steps=steps)
+        for (job, scan), generated in zip(batch, completions, strict=True):
+            with progress.attempt():
+                result = (
+                    _alone(scan.measured, generated)
+                    if generated_only
+                    else scan.measured.with_generated(generated)
+                )
+                with results.writing(job.output, [job.source]):
+                    notes = io.write_cloud(job.output, result)
                 _say_set_aside(job, scan)
-                progress.update()
                 if single:
-                    _say_written(job, 0 if generated_only else len(scan.measured.points), len(generated))
-    if not single:
-        say(f"completed {len(jobs) - failures:,} of {len(jobs):,} scans into {output}")
-    if failures:
-        raise typer.Exit(1)
+                    _say_written(job.output, result)
+                if job.picture is not None:
+                    with results.writing(job.picture, [job.source]):
+                        _draw(job.picture, job.source.name, scan, generated, up or io.default_up(job.source))
+                    if single:
+                        say(f"wrote {job.picture}")
+                progress.done(job.output, notes)
+    progress.finish("completed", "scans", output or default)
 
 
 def demo(
     output: Annotated[Path, Option("--output", "-o", help="The result's file.")] = Path("sumi-demo.ply"),
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Complete a simulated depth scan of an armchair, and draw it."""
+    job, results = (
+        file_job(output.with_name(f"{output.stem}-scan.ply"), output, None),
+        Results(overwrite=overwrite),
+    )
+    pictures = [output.with_suffix(suffix) for suffix in view.LIBRARIES]
+    for path in (job.source, output, *pictures):
+        results.check(path, [])
+
     from sumi_refiner import pipeline
     from sumi_refiner.data.simulate import demo_scan
 
-    job = file_job(output.with_name(f"{output.stem}-scan.ply"), output, None)
     scan = pipeline.prepare(io.Cloud(demo_scan()))
     (generated,) = pipeline.generate([scan], pipeline.load_model())
-    io.write_cloud(job.source, scan.measured)
+    result = scan.measured.with_generated(generated)
+    for path, cloud in ((job.source, scan.measured), (output, result)):
+        with results.writing(path, []):
+            io.write_cloud(path, cloud)
     say(f"wrote {job.source}: the scan, one depth view of an armchair")
-    _save(job, scan, generated, "y", generated_only=False)
-    _say_written(job, len(scan.measured.points), len(generated))
-    for suffix in view.LIBRARIES:
+    _say_written(output, result)
+    for path in pictures:
         try:
-            view.show(scan.measured.points, generated, output.with_suffix(suffix), title="An armchair")
-            say(f"wrote {output.with_suffix(suffix)}")
+            with results.writing(path, []):
+                view.show(scan.measured.points, generated, path, title="An armchair")
+            say(f"wrote {path}")
         except ModuleNotFoundError as error:
-            say(f"no {suffix} picture: {describe(error)}")
+            say(f"no {path.suffix} picture: {describe(error)}")
+
+
+def _result_name(name: str) -> str:
+    """The scan's own name, with .ply added where its format cannot hold the result."""
+    return name if Path(name).suffix.lower() in io.WRITE_SUFFIXES else f"{name}.ply"
 
 
 def _batches(
-    jobs: Iterable[Job], prepare: Callable[[Job], "Scan"], fail: Callable[[BaseException], None], size: int
+    jobs: Iterable[Job], prepare: Callable[[Job], "Scan"], progress: Progress, size: int
 ) -> Iterator[list[tuple[Job, "Scan"]]]:
     batch: list[tuple[Job, Scan]] = []
     for job in jobs:
-        try:
+        with progress.attempt():
             batch.append((job, prepare(job)))
-        except EXPECTED_ERRORS as error:
-            fail(error)
         if len(batch) == size or sum(len(scan.measured.points) for _, scan in batch) > _BATCH_POINTS:
             yield batch
             batch = []
@@ -145,16 +166,20 @@ def _batches(
         yield batch
 
 
-def _save(job: Job, scan: "Scan", generated: np.ndarray, up: str, generated_only: bool) -> None:
-    job.output.parent.mkdir(parents=True, exist_ok=True)
-    if generated_only:
-        marks = np.ones(len(generated), dtype=bool)
-        result = replace(scan.measured, points=generated, colours=None, triangles=None, generated=marks)
-    else:
-        result = scan.joined(generated)
-    io.write_cloud(job.output, result)
-    if job.picture is not None:
-        view.show(scan.measured.points[~scan.stray], generated, job.picture, title=job.source.name, up=up)
+def _alone(measured: io.Cloud, generated: np.ndarray) -> io.Cloud:
+    """The (M, 3) generated points, with only what belongs to the scan's file as a whole."""
+    marks = np.ones(len(generated), dtype=bool)
+    return replace(
+        measured, points=generated, colours=None, triangles=None, generated=marks, fields={}, unread=()
+    )
+
+
+def _draw(path: Path, title: str, scan: "Scan", generated: np.ndarray, up: str) -> None:
+    cloud = scan.measured
+    evidence = cloud.evidence()
+    if cloud.generated is not None:
+        generated = np.concatenate([cloud.points[cloud.generated & ~evidence], generated])
+    view.show(cloud.points[evidence & ~scan.stray], generated, path, title=title, up=up)
 
 
 def _say_set_aside(job: Job, scan: "Scan") -> None:
@@ -162,14 +187,17 @@ def _say_set_aside(job: Job, scan: "Scan") -> None:
         "left out {:,} non-finite rows": scan.non_finite,
         "left out {:,} rows of zero padding": scan.padding,
         "set aside {:,} stray far points, which do not shape the result": int(scan.stray.sum()),
+        "set aside {:,} points that are withheld or were generated before": int(
+            (~scan.measured.evidence()).sum()
+        ),
         "only {:,} points, so the result is a rough guess": len(scan.sample) * (len(scan.sample) < _SPARSE),
     }
     if notes := [text.format(number) for text, number in counts.items() if number]:
         say(f"{job.source}: {'; '.join(notes)}")
 
 
-def _say_written(job: Job, measured: int, generated: int) -> None:
+def _say_written(output: Path, result: io.Cloud) -> None:
+    generated = np.count_nonzero(result.generated)  # type: ignore[arg-type]
+    measured = len(result.points) - generated
     first = f"{measured:,} measured points, then " if measured else ""
-    say(f"wrote {job.output}: {first}{generated:,} generated points")
-    if job.picture is not None:
-        say(f"wrote {job.picture}")
+    say(f"wrote {output}: {first}{generated:,} generated points")

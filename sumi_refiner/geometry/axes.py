@@ -1,15 +1,18 @@
 """Turning a cloud upright, and a camera's axes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+Up = str | Sequence[float] | np.ndarray
 
-def upright(up: str) -> np.ndarray:
-    """The (3, 3) rotation for which `points @ rotation` has the signed axis `up` along +y."""
-    if up.lower() not in [sign + axis for sign in ("", "+", "-") for axis in "xyz"]:
-        raise ValueError(f"up must be one of x, y, z, -x, -y and -z, got {up!r}")
-    axis = "xyz".index(up[-1].lower())
-    vertical = np.eye(3)[axis] * (-1 if up[0] == "-" else 1)
-    across = np.eye(3)[1 if axis == 0 else 0]
+
+def upright(up: Up) -> np.ndarray:
+    """The (3, 3) rotation for which `points @ rotation` has `up`, a signed axis or a vector, along +y."""
+    vertical = _direction(up)
+    across = np.eye(3)[1 if np.abs(vertical).argmax() == 0 else 0]
+    across = across - (across @ vertical) * vertical
+    across /= np.linalg.norm(across)
     return np.stack([across, vertical, np.cross(across, vertical)], axis=1)
 
 
@@ -19,3 +22,18 @@ def camera_axes(azimuth: float, elevation: float) -> np.ndarray:
     back = np.array([level * np.sin(azimuth), np.sin(elevation), level * np.cos(azimuth)])
     right = np.array([np.cos(azimuth), 0, -np.sin(azimuth)])
     return np.stack([right, np.cross(back, right), back])
+
+
+def _direction(up: Up) -> np.ndarray:
+    """The (3,) unit vector for "z", "-y", "0,0,1" or three numbers."""
+    if isinstance(up, str) and up.lower() in [sign + axis for sign in ("", "+", "-") for axis in "xyz"]:
+        return np.eye(3)["xyz".index(up[-1].lower())] * (-1 if up[0] == "-" else 1)
+    try:
+        vector = np.array([float(part) for part in (up.split(",") if isinstance(up, str) else up)])
+    except (TypeError, ValueError):
+        vector = np.empty(0)
+    if len(vector) != 3 or not 0 < (length := np.hypot.reduce(vector)) < np.inf:
+        raise ValueError(
+            f"up must be one of x, y, z, -x, -y and -z, or a vector of three numbers, got {up!r}"
+        )
+    return vector / length

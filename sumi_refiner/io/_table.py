@@ -1,201 +1,202 @@
-"""Working out a text table's separator, header and columns from its first lines."""
+"""A text table's separator, header and coordinates, from its first lines. What is not certain is refused."""
 
 import csv
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-import numpy as np
+from sumi_refiner.io._columns import axis_candidates, given_axes, without_units
+from sumi_refiner.io.cloud import excerpt
 
-from sumi_refiner.io.cloud import colour_runs, excerpt
+COMMENT = re.compile(r'[ \t"]*(?:#(?![A-Z/0]+[!?]|N/A)|//|%)')  # #DIV/0! is a spreadsheet's failed cell
+NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:[.,]\d+)*\.?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
 
-SAMPLE_LINES = 500
-
-_DELIMITERS = (";", "\t", "|", None, ",")  # None is any run of blanks; the earlier one wins a tie
-_NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:[.,]\d+)*\.?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
-_GROUPED_INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,2}(?:,\d{3})*)")
-_COMMENT = re.compile(r'[ \t"]*(?:#(?![A-Z/0]+[!?]|N/A)|//|%)')  # #DIV/0! is a spreadsheet's failed cell
-_SUMMARY = re.compile(r'[ \t",;|]*(?:totals?|sum|mean|average)\b', re.I)
-_UNITS = re.compile(r"[(\[].*?[)\]]")
-_AXIS_WORDS = (
-    ("x", "easting", "east"),
-    ("y", "northing", "north"),
-    ("z", "elevation", "elev", "height", "altitude", "depth"),
-)
-_COLOUR_WORDS = (("r", "red", "rf"), ("g", "green", "gf"), ("b", "blue", "bf"))
-_OTHER_VECTORS = {"n", "normal", "normals", "norm", "sigma", "std", "error", "velocity", "pixel"}
+_COLMAP = "POINT3D_ID, X, Y, Z, R, G, B, ERROR, TRACK"
+_TWO_WORD_NAME = re.compile(r"(?i)(?<=\w\w) (?=(id|no|nr|number|name|field|stamp)\b)")
 
 
-@dataclass(frozen=True)
-class Layout:
-    delimiter: str | None
-    first_row: int
-    """How many lines come before the first point."""
-    columns: list[int]
-    """Where x, y and z are, then red, green and blue if the table has them."""
-    promised: int | None
-    """The count on the line before the first point."""
+class Layout(NamedTuple):
+    delimiter: str  # a blank stands for any run of blanks
+    first_row: int  # how many lines come before the first point
+    names: list[str]  # empty without a header
+    axes: list[int]
+    numeric: list[int]  # the columns that hold numbers
+    width: int
+    open_ended: bool  # whether rows may go on for any number of cells
     decimal_comma: bool
-    width: int | None
-    """How many cells each row must have, where a missing one would move the others."""
-
-    def may_be_point(self, line: str) -> bool:
-        """False for an empty row, a comment, a repeated header, a row of totals or a closing remark."""
-        if _is_comment(line) or _SUMMARY.match(line):
-            return False
-        cells = _split(line, self.delimiter)
-        return any(i < len(cells) and _is_number(cells[i]) for i in self.columns)
-
-    def for_numpy(self, line: str) -> str:
-        if self.width is not None and len(line.partition("#")[0].split()) != self.width:
-            raise ValueError
-        if line.count('"') % 2:  # a label with a line break; numpy would read on to the next quote
-            line = line.rstrip() + '"'
-        if not self.decimal_comma:
-            return line
-        if self.delimiter == ",":
-            return ",".join(f'"{cell.replace(",", ".")}"' for cell in _split(line, ","))
-        return line.replace(",", ".")
+    promised: int | None  # the count on the line before the first point
 
 
-def find_layout(lines: list[str], *, pts: bool) -> Layout:
-    delimiter = max(_DELIMITERS, key=lambda delimiter: _numbers_found(lines, delimiter))
-    table = [[] if _is_comment(line) else _split(line, delimiter) for line in lines]
-    patterns = [tuple(i for i, cell in enumerate(cells) if _is_number(cell)) for cells in table]
+def split_rows(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
+    """A `csv.reader` of the lines."""
+    if delimiter == " ":
+        lines = (line.strip().replace("\t", " ") for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def find_layout(lines: list[str], columns: list[str] | None, *, pts: bool) -> Layout:
+    body = ["" if COMMENT.match(line) else line for line in lines]
+    last = [line for line in body if line.strip(' \t\n",;|')][-20:]
+    delimiter = max(";\t|, ", key=lambda mark: sum(len(_numbers(_cells(line, mark))) >= 3 for line in last))
+    table = [_cells(line, delimiter) for line in body]
+    patterns = [_numbers(cells) for cells in table]
     # From the end, so that a title with numbers in it loses a tie with a row.
     common = Counter(pattern for pattern in reversed(patterns) if len(pattern) >= 3).most_common(1)
     if not common:
         raise ValueError("it has no row with three numbers; save x, y and z in a column each")
-    numeric = list(common[0][0])
-    rows = [cells for cells, pattern in zip(table, patterns, strict=True) if list(pattern) == numeric]
-    first_row = _first_row(table, patterns, numeric, len(rows[0]))
-    if first_row + 1 < len(table) and _is_numbered_header(table[first_row], table[first_row + 1], delimiter):
-        rows = [cells for cells in rows if cells is not table[first_row]]
-        first_row += 1
+    numeric = common[0][0]
+    rows = [cells for cells, pattern in zip(table, patterns, strict=True) if pattern == numeric]
+    above, width = patterns.index(numeric), min(map(len, rows))
 
-    above = [line for line in lines[:first_row] if line.strip(' \t\n",;|')]
-    count = above[-1].strip(" \t\n,;") if above else ""
-    promised = int(count) if count.isdecimal() and len(count) < 19 else None
-    columns = _named_columns(above, delimiter, rows[0]) or _unnamed_columns(rows, numeric, pts)
-    cells = [row[i] for row in rows for i in columns if i < len(row)]
-    width = len(rows[0]) if delimiter is None and len(numeric) == len(rows[0]) > 3 else None
-    return Layout(delimiter, first_row, columns, promised, _has_decimal_comma(cells), width)
-
-
-def _split(line: str, delimiter: str | None) -> list[str]:
-    line = line[:4096]
-    if delimiter is None:
-        return [cell.strip('"') for cell in line.partition("#")[0].split()]
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-
-
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
-
-
-def _is_comment(line: str) -> bool:
-    return _COMMENT.match(line) is not None
-
-
-def _numbers_found(lines: list[str], delimiter: str | None) -> int:
-    """How many numbers this delimiter finds in those of the sample's last lines where it finds three."""
-    last = [line for line in lines if line.strip(' \t\n",;|')][-20:]
-    counts = (sum(map(_is_number, _split(line, delimiter))) for line in last)
-    return sum(count for count in counts if count >= 3)
-
-
-def _first_row(
-    table: list[list[str]], patterns: list[tuple[int, ...]], numeric: list[int], width: int
-) -> int:
-    """The first line shaped like a point, even a faulty one: that must be reported, not taken for a title."""
-    return next(
+    headers = [_header_cells(line, delimiter) for line in lines[:above]]
+    named = max((i for i, cells in enumerate(headers) if _mentions_axes(cells)), default=-1)
+    names = headers[named] if named >= 0 else []
+    # A faulty row must be reported, not taken for a title.
+    first_row = next(
         i
-        for i, pattern in enumerate(patterns)
-        if set(numeric[:3]) <= set(pattern)
-        or (len(set(numeric) & set(pattern)) >= max(2, len(numeric) - 1) and len(table[i]) == width)
+        for i, found in enumerate(patterns)
+        if i > named and (len(found) >= 3 or found == (0, 1) or (found and len(table[i]) == width))
+    )
+    if _is_pandas_header(table[first_row], rows[1:]):
+        rows = [cells for cells in rows if cells is not table[first_row]]
+        index = table[first_row].index("0")  # how many columns its index takes
+        names = [""] * index + [*"xyz"] if index else []
+        first_row += 1
+    elif not names:
+        title = next((cells for cells in table[:first_row][::-1] if cells or delimiter == " "), [])
+        names = title if len(title) >= max(3, width - 1) and (delimiter != " " or len(title) <= width) else []
+
+    colmap = any(_COLMAP in line for line in lines[:above])
+    if colmap:
+        names, width, numeric = ["id", "x", "y", "z", "r", "g", "b", "error", "track"], 9, numeric[:8]
+    elif names:
+        names = _aligned(names, rows, lines[above], delimiter, columns)
+    axes = _axes(names, rows, numeric, columns, pts)
+    count = next((" ".join(cells).strip() for cells in table[:first_row][::-1] if cells), "")
+    if count.isdecimal() and named >= 0 and 0 not in axes and delimiter in lines[first_row - 1]:
+        first_row, count = named + 1, ""  # an id, in a row with no coordinates
+    return Layout(
+        delimiter,
+        first_row,
+        names,
+        axes,
+        list(numeric),
+        max(width, len(names)),
+        open_ended=colmap or (columns is not None and delimiter == " "),
+        decimal_comma=_has_decimal_comma([row[i] for row in rows for i in axes if i < len(row)]),
+        promised=int(count) if count.isdecimal() and len(count) < 19 else None,
     )
 
 
-def _is_numbered_header(cells: list[str], following: list[str], delimiter: str | None) -> bool:
-    """pandas heads unnamed columns 0, 1, 2; a point in a table of decimals is not written that way."""
-    names = [cell for cell in cells if cell]
-    decimals = any("." in cell for cell in following) and sum(map(_is_number, following)) >= 3
-    return delimiter == "," and decimals and names == [str(i) for i in range(len(names))]
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = [cell.strip() for cell in next(split_rows([line[:4096]], delimiter), [])]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
-def _named_columns(above: list[str], delimiter: str | None, row: list[str]) -> list[int] | None:
-    """The columns according to the nearest line above the points that names the axes, if there is one."""
-    for line in reversed(above):
-        bare = _UNITS.sub("", line[:4096].lstrip("#/% ").lower())
-        names = _split(re.sub(r"[,;]", " ", bare) if delimiter is None else bare, delimiter)
-        words = [re.findall(r"[a-z]+|\d+", re.sub(r"points[:_]([012])", _axis_name, name)) for name in names]
-        axes = [_find_column(words, choices) for choices in _AXIS_WORDS]
-        if None in axes[:2] or axes[0] == axes[1]:
-            continue
-        filled = max(i for i, cell in enumerate(row) if cell) + 1
-        if (
-            len(names) < filled
-            and all(cell.lstrip("-").isdigit() for cell in row[:filled])
-            and delimiter == ","
-        ):
-            raise ValueError(
-                f"its header names {len(names)} columns but its rows have {filled}, so commas may stand both "
-                "between columns and in numbers; save it with semicolons or decimal points"
-            )
-        if delimiter is None and len(names) != len(row):  # a sentence, or names with spaces in them
-            if [name for name in names if name in ("x", "y", "z")] in (["x", "y", "z"], []):
-                continue
-            raise ValueError(f"its header {excerpt(line)} does not give one word for each column; mend it")
-        if axes[2] is None:
-            raise ValueError(f"its header {excerpt(line)} names no z column; name the three axes x, y and z")
-        colours = [_find_column(words, choices) for choices in _COLOUR_WORDS]
-        return [i for i in (axes if None in colours else axes + colours) if i is not None]
-    return None
+def _numbers(cells: list[str]) -> tuple[int, ...]:
+    return tuple(i for i, cell in enumerate(cells) if NUMBER.fullmatch(cell))
 
 
-def _axis_name(match: re.Match[str]) -> str:
-    """ParaView calls the axes Points:0, Points:1 and Points:2."""
-    return "xyz"[int(match[1])]
+def _header_cells(line: str, delimiter: str) -> list[str]:
+    line = re.sub(r"(?i)^[#/%]+ *((columns|fields|format): *)?", "", line[:4096])
+    if delimiter != " " and delimiter in line:
+        return _cells(line, delimiter)
+    return _cells(_TWO_WORD_NAME.sub("_", re.sub("[,;]", " ", without_units(line))), " ")
 
 
-def _find_column(names: list[list[str]], choices: tuple[str, ...]) -> int | None:
-    """The column whose name is one of `choices`, or else has one among its words, as in `pos_x`."""
-    for choice in choices:
-        matches = [i for i, words in enumerate(names) if choice in words and not _OTHER_VECTORS & set(words)]
-        if matches:
-            return min(matches, key=lambda i: len(names[i]))
-    return None
+def _mentions_axes(cells: list[str]) -> bool:
+    return all(axis_candidates(cells)[:2]) or {"x", "y", "z"} <= {cell[-1:].lower() for cell in cells}
 
 
-def _unnamed_columns(rows: list[list[str]], numeric: list[int], pts: bool) -> list[int]:
-    """The first three numbers, after any that counts the rows, and colours where only one reading fits."""
-    values = np.array([[_as_float(row[i]) for i in numeric] for row in rows]).reshape(-1, len(numeric))
-    whole = (values == np.rint(values)).all(axis=0)
-    # Rising whole numbers before three decimals are ids. On a grid, y would be whole as well.
-    if len(numeric) > 3 and whole[0] and not whole[1:4].any() and (np.diff(values[:, 0]) > 0).all():
-        numeric, values = numeric[1:], values[:, 1:]
-    runs = colour_runs(values[:, 3:])
-    if pts and 1 in runs:  # after the intensity
-        runs = [1]
-    elif runs == [0, 1] and (values[:, 6] == 255).all():  # before an opaque alpha
-        runs = [0]
-    return numeric[:3] + (numeric[3 + runs[0] : 6 + runs[0]] if len(runs) == 1 else [])
+def _is_pandas_header(cells: list[str], rows: list[list[str]]) -> bool:
+    """pandas heads unnamed columns 0, 1, 2. A point in a table of decimals is not written that way."""
+    names = cells[1:] if cells[0] == "" else cells
+    if len(names) < 3 or names != [str(i) for i in range(len(names))] or not rows:
+        return False
+    if cells[0] and all(cell.lstrip("-").isdecimal() for row in rows for cell in row):
+        raise ValueError("its first row, 0 1 2, may be a point or a header; put x, y and z in or above it")
+    return True
 
 
-def _as_float(cell: str) -> float:
-    number = cell.replace(",", ".")
-    return float(number) if number.count(".") <= 1 else np.nan
+def _aligned(
+    names: list[str], rows: list[list[str]], first_line: str, delimiter: str, columns: list[str] | None
+) -> list[str]:
+    """A header's names, each above its column, or none if it is only a sentence."""
+    width, numbers = min(map(len, rows)), len(_numbers(rows[0]))
+    if len(names) == width - 1 and (first_line.startswith('"') or not NUMBER.fullmatch(rows[0][0])):
+        return ["row", *names]  # R gives its row names no heading
+    if len(names) == width or (len(names) > width and delimiter != " "):
+        return names
+    candidates = axis_candidates(names)
+    if candidates == [[0], [1], [2]] and (len(names) > width or not _whole(rows, 0)):
+        return names if len(names) < width else names[:3]
+    if columns or (numbers == 3 and (not all(candidates) or candidates == sorted(candidates))):
+        return []
+    raise ValueError(
+        f"its header {excerpt(' '.join(names))} has {len(names)} names but its rows have {width} cells; "
+        "if its numbers have decimal commas save it with semicolons, or else pass their numbers, as in "
+        "--columns 2,3,4"
+    )
+
+
+def _axes(
+    names: list[str], rows: list[list[str]], numeric: tuple[int, ...], columns: list[str] | None, pts: bool
+) -> list[int]:
+    first, candidates = list(numeric[:3]), axis_candidates(names)
+    if columns:
+        if axes := given_axes(columns, names, len(rows[0])):
+            return axes
+        doubt = f"--columns {','.join(columns)} does not fit it"
+    elif names:
+        if all(len(found) == 1 for found in candidates):
+            return [found[0] for found in candidates]
+        axis, found = next(pair for pair in zip("xyz", candidates, strict=True) if len(pair[1]) != 1)
+        doubt = f"its header names {'more than one' if found else 'no'} {axis} column"
+    elif (
+        len(first) < 3
+        or first[2] - first[0] > 2
+        or any(re.match(r"[-+.(]?\d", c) for c in rows[0][: first[0]])
+    ):
+        doubt = "it has no header, and does not start with three plain numbers"
+    elif len(numeric) > 3 and not pts and _may_be_id(rows, first[0]):
+        doubt = "it has no header, and its first column may be an id"
+    else:
+        return first
+    seen = ", ".join(f"{i + 1}: {excerpt(cell)}" for i, cell in enumerate((names or rows[0])[:12]))
+    starts = [0, 1] if len(numeric) > 3 else [0]
+    choices = " or ".join("--columns " + ",".join(str(i + 1) for i in numeric[at : at + 3]) for at in starts)
+    raise ValueError(f"{doubt}. Its columns are {seen}; say which hold x, y and z, as in {choices}")
+
+
+def _whole(rows: list[list[str]], column: int) -> bool:
+    cells = (row[column].replace(",", ".") for row in rows)
+    return all(
+        cell.count(".") < 2 and bool(NUMBER.fullmatch(cell)) and float(cell).is_integer() for cell in cells
+    )
+
+
+def _may_be_id(rows: list[list[str]], column: int) -> bool:
+    """Whole numbers may be, unless they repeat and y and z are whole too, as in millimetres or voxels."""
+    repeats = len({row[column] for row in rows}) < 0.9 * len(rows)
+    # 5,041 cut at its decimal comma leaves 041, which is no coordinate.
+    cut = any(re.fullmatch(r"0\d+", cell) for row in rows for cell in row[column + 1 : column + 6])
+    x, y, z = (_whole(rows, column + step) for step in range(3))
+    return x and not (repeats and y and z and not cut)
 
 
 def _has_decimal_comma(cells: list[str]) -> bool:
-    """Whether commas in these numbers mark decimals. Commas that may group thousands are refused."""
-    with_comma = [cell for cell in cells if "," in cell]
-    if not with_comma:
-        return False
-    integers = all(map(_GROUPED_INTEGER.fullmatch, cells)) and any(re.fullmatch(r"-?\d{3}", c) for c in cells)
-    if integers or any("." in cell or cell.count(",") > 1 for cell in cells):
+    """Whether commas in these numbers mark decimals. A mark that may group thousands is refused."""
+    commas, points = ([cell for cell in cells if mark in cell] for mark in ",.")
+    # 1,234 or 1.234 beside 999: with three decimals throughout, that would be written 999.000.
+    grouped = any(re.fullmatch(r"-?\d{3}", cell) for cell in cells) and all(
+        re.fullmatch(r"[-+]?(0|[1-9]\d{0,2}([.,]\d{3})*)", cell) for cell in cells
+    )
+    if (commas and points) or any(cell.count(",") > 1 for cell in commas) or (grouped and commas + points):
         raise ValueError(
-            f"in numbers such as {excerpt(with_comma[0])}, a comma or point may group thousands; "
+            f"in numbers such as {excerpt((commas + points)[0])}, a comma or point may group thousands; "
             "save it without thousands separators"
         )
-    return True
+    return bool(commas)

@@ -1,7 +1,7 @@
 """What a point file holds, and the rules that every format shares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ MAX_POINTS = 50_000_000
 MAX_BYTES = 4 * 2**30
 GENERATED_COLOUR = (250, 160, 60)
 
-_COLOUR_NAMES = (("red", "green", "blue"), ("r", "g", "b"), ("diffuse_red", "diffuse_green", "diffuse_blue"))
+AXES = ("x", "y", "z")
+CHANNELS = ("red", "green", "blue")
+NORMALS = ("nx", "ny", "nz")
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,22 @@ class Cloud:
     triangles: np.ndarray | None = None
     """(F, 3) int64 rows of `points`."""
     generated: np.ndarray | None = None
-    """(N,) bool: the points that were not measured. It is written, never read."""
+    """(N,) bool: the points that were not measured."""
     las_header: Any = None
     """The header of the LAS file that the points came from, for its grid and coordinate system."""
+    fields: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Every further (N,) or (N, K) value, by the file's name for it. Normals are always nx, ny and nz.
+
+    Where `colours` would not restore a table's own colour columns, those are here too: red, green and blue.
+    """
+    viewpoint: tuple[float, ...] | None = None
+    """The sensor's pose in a PCD file: x, y and z, then a quaternion with w first."""
+    decimal: bool = False
+    """Whether the file held decimal digits, as text and LAS do, rather than binary floats."""
+    layout: Any = None
+    """How the file was arranged, which the writer of the same format follows."""
+    unread: tuple[str, ...] = ()
+    """What else the file held, such as a texture."""
 
     def select(self, keep: np.ndarray) -> "Cloud":
         """The rows where the (N,) mask `keep` is true, and the triangles that use no other row."""
@@ -41,6 +56,7 @@ class Cloud:
             colours=None if self.colours is None else self.colours[keep],
             triangles=triangles if triangles is not None and len(triangles) else None,
             generated=None if self.generated is None else self.generated[keep],
+            fields={name: values[keep] for name, values in self.fields.items()},
         )
 
     def finite(self) -> "Cloud":
@@ -48,57 +64,64 @@ class Cloud:
         finite = np.isfinite(self.points)
         return self if finite.all() else self.select(finite.all(axis=1))
 
+    def evidence(self) -> np.ndarray:
+        """(N,) bool: the rows that show the object, being neither generated nor withheld by a LAS file."""
+        usable = np.ones(len(self.points), bool)
+        if "withheld" in self.fields:
+            usable = self.fields["withheld"] != 1
+        # Photogrammetry may mark a whole LAS file as synthetic.
+        if self.generated is None or self.generated[usable].all():
+            return usable
+        return usable & ~self.generated
+
+    def with_generated(self, points: np.ndarray) -> "Cloud":
+        """These rows, then (M, 3) `points`: marked, orange in a coloured cloud, and with blank fields."""
+
+        def extended(values: np.ndarray, filler: Any) -> np.ndarray:
+            return np.concatenate([values, np.full((len(points), *values.shape[1:]), filler, values.dtype)])
+
+        def filler(name: str, values: np.ndarray) -> Any:
+            paint = dict(zip((*CHANNELS, "alpha"), (*GENERATED_COLOUR, 255), strict=True))
+            if values.dtype.kind not in "fiub":
+                return ""
+            if self.colours is None or name not in paint:
+                return 0
+            stored = [self.fields[channel] for channel in CHANNELS] if name in CHANNELS else [values]
+            return paint[name] * full_scale(np.stack(stored)) / 255
+
+        colours = self.colours
+        if colours is not None:
+            colours = extended(colours, np.multiply(GENERATED_COLOUR, np.iinfo(colours.dtype).max // 255))
+        marks = np.zeros(len(self.points), bool) if self.generated is None else self.generated
+        return replace(
+            self,
+            points=np.concatenate([self.points, points]),
+            colours=colours,
+            generated=extended(marks, True),
+            fields={name: extended(values, filler(name, values)) for name, values in self.fields.items()},
+        )
+
     def byte_colours(self) -> np.ndarray | None:
         """The colours as (N, 3) uint8."""
         if self.colours is None or self.colours.dtype == np.uint8:
             return self.colours
         return (self.colours >> 8).astype(np.uint8)
 
-    def columns(self) -> dict[str, np.ndarray]:
-        """The (N,) columns that a file with named fields stores: the inverse of `from_columns`."""
-        columns = dict(zip("xyz", self.points.T, strict=True))
-        if (colours := self.byte_colours()) is not None:
-            columns.update(zip(_COLOUR_NAMES[0], colours.T, strict=True))
-        if self.generated is not None:
-            columns["generated"] = self.generated.astype(np.uint8)
-        return columns
 
-
-def from_columns(columns: Mapping[str, np.ndarray]) -> Cloud:
-    """Find the coordinates and colours among (N,) columns with lower-case names."""
-    if not {"x", "y", "z"} <= columns.keys():
-        raise ValueError(f"it needs fields named x, y and z, but has {excerpt(' '.join(columns))}")
-    points = np.stack([columns[axis] for axis in "xyz"], axis=1, dtype=np.float64)
-    for names in _COLOUR_NAMES:
-        if set(names) <= columns.keys():
-            return Cloud(points, as_colours(np.stack([columns[name] for name in names], axis=1)))
-    return Cloud(points)
+def full_scale(values: np.ndarray) -> int:
+    """The value of white among colours stored as fractions, bytes or 16-bit numbers."""
+    brightest = np.nan_to_num(values).max(initial=0)
+    return 1 if values.dtype.kind == "f" and brightest <= 1 else 255 if brightest <= 255 else 65535
 
 
 def as_colours(values: np.ndarray) -> np.ndarray:
     """Turn (N, 3) fractions, bytes or 16-bit values into uint8 or uint16."""
     if values.dtype == np.uint8:
         return values
+    white = full_scale(values)
     if values.dtype.kind == "f":
-        values = np.nan_to_num(values)
-        values = np.rint(values * 255 if values.max(initial=0) <= 1 else values)
-    return (
-        values.astype(np.int64).clip(0, 65535).astype(np.uint16 if values.max(initial=0) > 255 else np.uint8)
-    )
-
-
-def colour_runs(extra: np.ndarray) -> list[int]:
-    """Where three adjacent columns of an unnamed (N, C) table look like colours, and not like normals."""
-    with np.errstate(all="ignore"):
-        in_bytes = (extra == np.rint(extra)) & (extra >= 0) & (extra <= 255)
-        in_fractions = (extra >= 0) & (extra <= 1)
-        return [
-            start
-            for start in range(extra.shape[1] - 2)
-            if (in_bytes[:, start : start + 3].all() or in_fractions[:, start : start + 3].all())
-            and extra[:, start : start + 3].any()
-            and not np.allclose(np.linalg.norm(extra[:, start : start + 3], axis=1), 1, atol=0.01)
-        ]
+        values = np.rint(np.nan_to_num(values) * (255 if white == 1 else 1)).clip(max=65535)
+    return values.clip(min=0).astype(np.uint16 if white > 255 else np.uint8, copy=False)
 
 
 def fan_triangles(sizes: np.ndarray, corners: np.ndarray) -> np.ndarray:
@@ -124,6 +147,10 @@ def check_whole(claimed: int, held: int, what: str = "points") -> None:
             f"it is truncated: the header promises {claimed:,} {what}, "
             f"but it holds at most {max(held, 0):,}; copy or export it again"
         )
+
+
+def undercounted(claimed: int, what: str = "points") -> ValueError:
+    return damaged(f"it holds more than the {claimed:,} {what} that its header counts")
 
 
 def damaged(problem: str) -> ValueError:

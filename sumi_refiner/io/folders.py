@@ -7,33 +7,47 @@ from pathlib import Path
 
 from sumi_refiner.io import READ_SUFFIXES
 
-_NOT_SHAPES = {"readme", "license", "licence", "notice", "notices", "credits"}
-_OTHER_3D_SUFFIXES = {".3ds", ".blend", ".dae", ".e57", ".fbx", ".glb", ".gltf", ".step", ".stp", ".usdz"}
+# Text files that come with a data set.
+_PAPERWORK = {f"{name}.txt" for name in ("readme", "license", "licence", "notice", "notices", "credits")}
+_UNREADABLE_3D_SUFFIXES = (
+    ".3ds", ".3mf", ".blend", ".dae", ".e57", ".fbx", ".glb", ".gltf", ".ptx", ".step", ".stp", ".usdz",
+    ".vtk", ".vtp",
+)  # fmt: skip
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def point_files(folder: Path) -> list[str]:
-    """Return the readable files below `folder`, as sorted relative paths with forward slashes."""
-    found, unreadable = [], []
+def is_scan(file: str) -> bool:
+    """Whether a relative path names points or a mesh, even in a format that cannot be read."""
+    name = file.rpartition("/")[2].lower()
+    return name.endswith(READ_SUFFIXES + _UNREADABLE_3D_SUFFIXES) and name not in _PAPERWORK
+
+
+def all_files(folder: Path, *, skipping: Path | None = None) -> list[str]:
+    """Return the visible files below `folder`, as sorted relative paths with forward slashes."""
+    found, skipped = [], skipping and skipping.resolve()
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = [name for name in folders if not is_hidden(name)]
+        here = Path(parent).resolve()
+        # A link to a folder above would be followed without end.
+        closed = {skipped, here, *here.parents}
+        folders[:] = [
+            name for name in folders if not is_hidden(name) and (here / name).resolve() not in closed
+        ]
         prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        for name in names:
-            stem, dot, ending = name.lower().rpartition(".")
-            if is_hidden(name) or stem in _NOT_SHAPES:
-                continue
-            if dot + ending in READ_SUFFIXES:
-                found.append(prefix + name)
-            elif dot + ending in _OTHER_3D_SUFFIXES:
-                unreadable.append(prefix + name)
-    if unreadable:
+        found += [prefix + name for name in names if not is_hidden(name)]
+    return sorted(found)
+
+
+def point_files(folder: Path) -> list[str]:
+    """Return those of `all_files` that can be read, and warn of 3D files that cannot."""
+    scans = list(filter(is_scan, all_files(folder)))
+    if unreadable := [file for file in scans if not file.lower().endswith(READ_SUFFIXES)]:
         warnings.warn(
             f"leaving out files of {folder} in formats that cannot be read: {some(unreadable)}", stacklevel=2
         )
-    return sorted(found)
+    return [file for file in scans if file.lower().endswith(READ_SUFFIXES)]
 
 
 def without_suffix(file: str) -> str:

@@ -1,7 +1,9 @@
 """The Point Cloud Library's PCD files. pypcd4 refuses old headers and takes long to import."""
 
 import struct
+from contextlib import suppress
 from dataclasses import replace
+from io import TextIOWrapper
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -9,10 +11,22 @@ from typing import BinaryIO, NamedTuple
 import lzf
 import numpy as np
 
-from sumi_refiner.io._records import header_lines, take_bytes, text_rows, whole_number, write_records
-from sumi_refiner.io.cloud import Cloud, check_limit, check_whole, damaged, excerpt, from_columns
+from sumi_refiner.io._fields import Column, from_columns, not_kept, numeric_columns
+from sumi_refiner.io._records import (
+    check_end,
+    header_lines,
+    number_or_nan,
+    take_bytes,
+    text_lines,
+    text_rows,
+    whole_number,
+    write_records,
+    write_text_rows,
+)
+from sumi_refiner.io.cloud import AXES, CHANNELS, NORMALS, Cloud, check_limit, check_whole, damaged, excerpt
+from sumi_refiner.io.precision import FLOAT64_NOTE, coordinate_type, narrowed
 
-_TYPES = {"f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
+_TYPES = {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
 _KEYWORDS = {
     "version",
     "fields",
@@ -26,6 +40,8 @@ _KEYWORDS = {
     "points",
 }
 _LZF_BEST_RATIO = 88  # three bytes stand for at most 264
+_ORIGIN = (0, 0, 0, 1, 0, 0, 0)
+_NORMALS = dict(zip(NORMALS, ("normal_x", "normal_y", "normal_z"), strict=True))
 
 
 class _Field(NamedTuple):
@@ -36,55 +52,85 @@ class _Field(NamedTuple):
 
 def read(path: Path) -> Cloud:
     with path.open("rb") as stream:
-        fields, count, encoding = _read_header(stream)
+        header, encoding = _read_header(stream)
+        fields, count = _fields(header), _count(header)
         if count == 0:
             return Cloud(np.empty((0, 3)))
         check_whole(count, path.stat().st_size * _LZF_BEST_RATIO)
         check_limit(count)
         values = _BODY_READERS[encoding](stream, fields, count)
-    columns = {field.name: column for field, column in zip(fields, values, strict=True) if field.width == 1}
-    cloud = from_columns(columns)
-    for field in fields:
-        if field.name in ("rgb", "rgba") and field.width == 1 and field.dtype.itemsize == 4:
-            # Blue, green, red and alpha are the bytes of one number, even when its type is a float.
-            packed = columns[field.name].astype(field.dtype).view(np.uint8).reshape(-1, 4)
-            return replace(cloud, colours=packed[:, 2::-1])
-    return cloud
+    colours: list[Column] = []
+    columns: list[Column] = []
+    for field, block in zip(fields, values, strict=True):
+        if field.name == "_" or field.dtype.kind == "V":  # padding, or of an unknown type
+            continue
+        if field.name.lower() in ("rgb", "rgba") and field.width == 1 and field.dtype.itemsize == 4:
+            colours = _unpacked(field, block[:, 0], text=encoding == "ascii")
+        else:
+            columns.append((field.name, block[:, 0] if field.width == 1 else block))
+    viewpoint = tuple(map(number_or_nan, header.get("viewpoint", [])))
+    return replace(
+        from_columns(colours + columns),
+        viewpoint=viewpoint if len(viewpoint) == len(_ORIGIN) and viewpoint != _ORIGIN else None,
+        decimal=encoding == "ascii",
+        unread=tuple(field.name for field in fields if field.dtype.kind == "V" and field.name != "_"),
+    )
 
 
-def write(path: Path, cloud: Cloud) -> None:
-    columns = cloud.columns()
-    if _fits_float32(cloud):
-        columns.update({axis: columns[axis].astype(np.float32) for axis in "xyz"})
+def write(path: Path, cloud: Cloud) -> list[str]:
+    columns, lost = numeric_columns(cloud, flat=False)
+    dtype = coordinate_type(cloud)
+    binary = dtype is np.float32  # Open3D reads float64 from text, but as zeros from a binary file
+    for name, values in columns.items():
+        if name in AXES:
+            columns[name] = values.astype(dtype)
+        elif name in NORMALS or values.dtype == np.float16:
+            columns[name] = values.astype(np.float32)
+        elif cloud.decimal and values.dtype == np.float64:
+            columns[name] = narrowed(values, (np.float32,), decimal=True)
     if cloud.colours is not None:
-        red, green, blue = (columns.pop(name).astype(np.uint32) for name in ("red", "green", "blue"))
-        columns["rgb"] = (red << 16 | green << 8 | blue).view(np.float32)
+        red, green, blue = (columns.pop(name).astype(np.uint32) for name in CHANNELS)
+        packed = red << 16 | green << 8 | blue
+        if "alpha" in columns and columns["alpha"].dtype == np.uint8:
+            columns["rgba"] = packed | columns.pop("alpha").astype(np.uint32) << 24
+        else:
+            columns["rgb"] = packed.view(np.float32) if binary else packed  # as PCL writes each
+    blocks = [values.reshape(len(values), -1) for values in columns.values()]
     header = [
         "# .PCD v0.7 - Point Cloud Data file format",
         "VERSION 0.7",
-        "FIELDS " + " ".join(columns),
-        "SIZE " + " ".join(str(column.itemsize) for column in columns.values()),
-        "TYPE " + " ".join(column.dtype.kind.upper() for column in columns.values()),
-        "COUNT" + " 1" * len(columns),
+        "FIELDS " + " ".join(_NORMALS.get(name, name) for name in columns),
+        "SIZE " + " ".join(str(block.itemsize) for block in blocks),
+        "TYPE " + " ".join(block.dtype.kind.upper() for block in blocks),
+        "COUNT " + " ".join(str(block.shape[1]) for block in blocks),
         f"WIDTH {len(cloud.points)}",
         "HEIGHT 1",
-        "VIEWPOINT 0 0 0 1 0 0 0",
+        "VIEWPOINT " + " ".join(str(value).removesuffix(".0") for value in cloud.viewpoint or _ORIGIN),
         f"POINTS {len(cloud.points)}",
-        "DATA binary",
+        f"DATA {'binary' if binary else 'ascii'}\n",
     ]
-    write_records(path, header, columns)
+    with path.open("wb") as stream:
+        stream.write("\n".join(header).encode())
+        if binary:
+            write_records(stream, columns.values())
+        else:
+            with TextIOWrapper(stream, "ascii", newline="\n") as text:
+                write_text_rows(text, [column for block in blocks for column in block.T], " ")
+    notes = not_kept(cloud, ["colours", "the mark on generated points", "the viewpoint"], lost)
+    return notes if binary else [*notes, FLOAT64_NOTE]
 
 
-def _fits_float32(cloud: Cloud) -> bool:
-    """PCL's point types load float32 alone, so use it if no measured point moves and the rest barely do."""
-    error = np.abs(cloud.points.astype(np.float32) - cloud.points)
-    if cloud.generated is None:
-        return not error.any()
-    return not error[~cloud.generated].any() and error.max() <= 1e-5 * np.ptp(cloud.points, axis=0).max()
+def _unpacked(field: _Field, values: np.ndarray, *, text: bool) -> list[Column]:
+    """Blue, green, red and alpha are the bytes of one number, even when its type is a float."""
+    if text and ((values == np.rint(values)) & (values >= 0) & (values < 2**32)).all():
+        values = values.astype("<u4")  # text may give that number itself
+    packed = values.astype(field.dtype if values.dtype.kind == "f" else "<u4").view(np.uint8).reshape(-1, 4)
+    alpha = [("alpha", packed[:, 3])] if field.name.lower() == "rgba" else []
+    return [*zip(CHANNELS, packed.T[2::-1], strict=True), *alpha]
 
 
-def _read_header(stream: BinaryIO) -> tuple[list[_Field], int, str]:
-    """The fields, the number of points and the body's encoding."""
+def _read_header(stream: BinaryIO) -> tuple[dict[str, list[str]], str]:
+    """The words after each keyword, and the body's encoding."""
     header: dict[str, list[str]] = {}
     lines = header_lines(stream)
     while (words := next(lines))[0] != "data":
@@ -94,27 +140,34 @@ def _read_header(stream: BinaryIO) -> tuple[list[_Field], int, str]:
             raise ValueError(
                 f"it is not a PCD file: it starts with {excerpt(' '.join(words))}; check its extension"
             )
-    encoding = " ".join(words[1:])
+    encoding = " ".join(words[1:]).lower()
     if encoding not in _BODY_READERS:
         raise damaged(f"its DATA line names the unknown encoding {excerpt(encoding)}")
+    return header, encoding
 
+
+def _fields(header: dict[str, list[str]]) -> list[_Field]:
+    """The fields that take up room. One of an unknown type is so many bytes, to be stepped over."""
     names = header.get("fields", header.get("columns", []))
-    sizes = header.get("size", ["4"] * len(names))
-    kinds = header.get("type", ["f"] * len(names))
+    sizes = [whole_number(word) for word in header.get("size", ["4"] * len(names))]
+    kinds = [word.lower() for word in header.get("type", ["f"] * len(names))]
     counts = [whole_number(word) for word in header.get("count", ["1"] * len(names))]
-    if not 0 < len(names) == len(sizes) == len(kinds) == len(counts) or 0 in counts:
+    if not len(names) == len(sizes) == len(kinds) == len(counts) or not any(counts):
         raise damaged("its FIELDS, SIZE, TYPE and COUNT lines do not agree")
-    codes = [kind + size for kind, size in zip(kinds, sizes, strict=True)]
-    if unknown := set(codes) - _TYPES:
-        raise damaged(f"it has a field of the unknown type {excerpt(min(unknown))}")
-    fields = [
-        _Field(name, np.dtype("<" + code), n) for name, code, n in zip(names, codes, counts, strict=True)
+    if not all(0 < size <= 256 for size in sizes):
+        raise damaged("its SIZE line is not one of sizes in bytes")
+    return [
+        _Field(name, np.dtype(f"<{kind}{size}" if f"{kind}{size}" in _TYPES else f"V{size}"), count)
+        for name, size, kind, count in zip(names, sizes, kinds, counts, strict=True)
+        if count
     ]
 
+
+def _count(header: dict[str, list[str]]) -> int:
     if "points" in header:
-        return fields, whole_number(" ".join(header["points"])), encoding
+        return whole_number(" ".join(header["points"]))
     width, height = " ".join(header.get("width", [])), " ".join(header.get("height", ["1"]))
-    return fields, whole_number(width) * whole_number(height), encoding
+    return whole_number(width) * whole_number(height)
 
 
 def _starts(sizes: list[int]) -> list[int]:
@@ -123,16 +176,33 @@ def _starts(sizes: list[int]) -> list[int]:
 
 
 def _read_ascii(stream: BinaryIO, fields: list[_Field], count: int) -> list[np.ndarray]:
+    """Each field as (count, width), like the other readers. Coordinates keep digits past their type."""
     *starts, width = _starts([field.width for field in fields])
-    rows = text_rows(stream, count, width, last=True)
-    return [rows[:, start] for start in starts]
+    body, axes = (
+        stream.tell(),
+        [at for field, at in zip(fields, starts, strict=True) if field.name.lower() in AXES],
+    )
+    rows = text_rows(stream, count, width, axes, last=True)
+    check_end(stream, count, None)
+    blocks = []
+    for field, at in zip(fields, starts, strict=True):
+        block = rows[:, at : at + field.width]
+        if field.dtype.kind in "iu" and np.isfinite(block).all() and np.abs(block).max() > 2**53:
+            stream.seek(body)  # times in nanoseconds, which float64 has rounded
+            with suppress(ValueError):
+                columns = range(at, at + field.width)
+                block = np.loadtxt(text_lines(stream, count), field.dtype, usecols=columns, ndmin=2)
+        keep = field.name.lower() in (*AXES, "rgb", "rgba") or field.dtype.kind == "V"
+        blocks.append(block if keep else narrowed(block, (field.dtype,), decimal=True))
+    return blocks
 
 
 def _read_binary(stream: BinaryIO, fields: list[_Field], count: int) -> list[np.ndarray]:
     *starts, row_size = _starts([field.dtype.itemsize * field.width for field in fields])
     body = take_bytes(stream, row_size, count)
+    check_end(stream, count, row_size)
     return [
-        np.ndarray(count, field.dtype, body, at, (row_size,))
+        np.ndarray((count, field.width), field.dtype, body, at, (row_size, field.dtype.itemsize))
         for field, at in zip(fields, starts, strict=True)
     ]
 
@@ -149,7 +219,10 @@ def _read_compressed(stream: BinaryIO, fields: list[_Field], count: int) -> list
         body = None
     if body is None or len(body) != size:
         raise damaged("its points do not decompress")
-    return [np.frombuffer(body, field.dtype, count, at) for field, at in zip(fields, starts, strict=True)]
+    return [
+        np.frombuffer(body, field.dtype, count * field.width, at).reshape(count, -1)
+        for field, at in zip(fields, starts, strict=True)
+    ]
 
 
 _BODY_READERS = {"ascii": _read_ascii, "binary": _read_binary, "binary_compressed": _read_compressed}

@@ -1,85 +1,167 @@
-"""Tables of points as scanners, people and spreadsheets save them: XYZ, TXT, CSV and PTS."""
+"""Tables of points as scanners, people and spreadsheets save them: XYZ, ASC, TXT, CSV, TSV and PTS."""
 
-from collections.abc import Iterable, Iterator
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from sumi_refiner.io._table import SAMPLE_LINES, Layout, find_layout
-from sumi_refiner.io.cloud import MAX_POINTS, Cloud, as_colours, check_limit, check_whole, excerpt
+from sumi_refiner.io._columns import names_each
+from sumi_refiner.io._fields import (
+    conventional_names,
+    is_numeric,
+    not_kept,
+    to_columns,
+    unnamed,
+    with_attributes,
+)
+from sumi_refiner.io._records import write_text_rows
+from sumi_refiner.io._rows import NOT_A_FLOAT, Rows, with_point
+from sumi_refiner.io._table import Layout, find_layout
+from sumi_refiner.io.cloud import (
+    AXES,
+    CHANNELS,
+    MAX_POINTS,
+    NORMALS,
+    Cloud,
+    check_limit,
+    check_whole,
+    undercounted,
+)
+from sumi_refiner.io.precision import narrowed
 
+_SAMPLE_LINES = 500
 _SHORTEST_ROW = len("0 0 0\n")
-_ROWS_A_WRITE = 50_000
 
 
-def read(path: Path) -> Cloud:
+class _Style(NamedTuple):
+    suffix: str
+    delimiter: str
+    header: str | None  # what comes before the names
+
+
+_STYLES = {
+    style.suffix: style
+    for style in [
+        _Style(".xyz", " ", None),
+        _Style(".asc", " ", None),
+        _Style(".txt", " ", "# "),
+        _Style(".csv", ",", ""),
+        _Style(".tsv", "\t", ""),
+        _Style(".pts", " ", None),
+    ]
+}
+SUFFIXES = tuple(_STYLES)
+
+
+def open_text(path: Path) -> TextIO:
+    """UTF-8 or UTF-16. The bytes of any other encoding pass through to a result unchanged."""
+    with path.open("rb") as stream:
+        return path.open(encoding=json.detect_encoding(stream.read(4)), errors="surrogateescape")
+
+
+def read(path: Path, columns: list[str] | None = None) -> Cloud:
+    suffix = path.suffix.lower()
     if path.stat().st_size > MAX_POINTS * _SHORTEST_ROW:
         with path.open("rb") as raw:
             check_limit(sum(block.count(b"\n") for block in iter(lambda: raw.read(2**24), b"")))
-    with path.open(encoding="utf-8-sig", errors="replace") as stream:
-        sample = list(islice(stream, SAMPLE_LINES))
+    with open_text(path) as stream:
+        sample = list(islice(stream, _SAMPLE_LINES))
         if any("\0" in line for line in sample):
-            raise ValueError("it is not UTF-8 text; save it as UTF-8, or check its extension")
-        layout = find_layout(sample, pts=path.suffix.lower() == ".pts")
-        rows = _Rows(chain(sample[layout.first_row :], stream), layout)
-        try:
-            values = np.loadtxt(
-                rows,
-                delimiter=layout.delimiter,
-                usecols=layout.columns,
-                quotechar='"',
+            raise ValueError("it is not text; check its extension")
+        layout = find_layout(sample, columns, pts=suffix == ".pts")
+        values, promised = _plain_numbers(path, sample, layout), layout.promised
+        if values is None:
+            rows = Rows(chain(sample[layout.first_row :], stream), layout)
+            values, promised = rows.columns(), rows.promised
+            if rows.summaries:
+                lines = ", ".join(map(str, rows.summaries))
+                warnings.warn(f"{path}: left out the summary on line {lines}", stacklevel=3)
+    if promised is not None:
+        check_whole(promised, len(values[0]))
+        if promised < len(values[0]):
+            raise undercounted(promised)
+
+    names = columns if columns and names_each(columns) and not layout.names else layout.names
+    names = [names[i] if i < len(names) else "" for i in range(len(values))]
+    others = [i for i, column in enumerate(values) if i not in layout.axes and not _is_blank(column)]
+    extra = [
+        narrowed(values[i], (np.uint8, np.int32)) if is_numeric(values[i]) else values[i] for i in others
+    ]
+    labels = [names[i] or unnamed(i) for i in others]
+    if not any(names[i] for i in others):
+        first = 1 if suffix == ".pts" and len(others) in (1, 4, 7) else 0
+        labels = ["intensity"] * first + conventional_names(extra[first:], labels[first:])
+    points = np.stack([values[i] for i in layout.axes], axis=1)
+    header = None
+    if layout.names:
+        header = next((mark for mark in ("# ", "//") if sample[layout.first_row - 1].startswith(mark)), "")
+    cloud = with_attributes(points, list(zip(labels, extra, strict=True)))
+    return replace(cloud, decimal=True, layout=_Style(suffix, layout.delimiter, header))
+
+
+def write(path: Path, cloud: Cloud) -> list[str]:
+    """Write each number with the fewest digits that read back the same."""
+    suffix, columns = path.suffix.lower(), to_columns(cloud)
+    style = _STYLES[suffix]
+    if isinstance(cloud.layout, _Style) and cloud.layout.suffix == suffix:
+        # A mark needs a header, and a header is worth keeping.
+        style = cloud.layout if cloud.generated is None or cloud.layout.header is not None else style
+    holds, lost = ["colours"], []
+    if style.header is not None:
+        holds.append("the mark on generated points")
+    else:
+        if cloud.generated is not None:
+            del columns["generated"]
+        if suffix == ".pts" and len(columns) > 3:
+            name = next((name for name in columns if name.lower() == "intensity"), "intensity")
+            leading = {axis: columns[axis] for axis in AXES} | {name: np.zeros(len(cloud.points), np.uint8)}
+            columns = leading | {name: columns[name] for name in CHANNELS if name in columns} | columns
+        understood = (*AXES, *CHANNELS, *NORMALS, "alpha", "intensity")
+        if any(name not in understood and not re.fullmatch(r"column\d+", name) for name in columns):
+            lost.append(f"the names of its columns ({' '.join(columns)})")
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as stream:
+        if style.header is not None:
+            stream.write(style.header + style.delimiter.join(_quoted(list(columns), style.delimiter)) + "\n")
+        if suffix == ".pts":
+            stream.write(f"{len(cloud.points)}\n")
+        cells = [
+            values if is_numeric(values) else np.array(_quoted(values, style.delimiter), object)
+            for values in columns.values()
+        ]
+        write_text_rows(stream, cells, style.delimiter)
+    return not_kept(cloud, holds, lost)
+
+
+def _plain_numbers(path: Path, sample: list[str], layout: Layout) -> list[np.ndarray] | None:
+    """The (N,) columns of a table of nothing but numbers, which numpy reads several times as fast."""
+    start = "".join(sample[layout.first_row :])
+    if NOT_A_FLOAT.search(with_point(start) if layout.decimal_comma else start):
+        return None
+    try:
+        with open_text(path) as stream:
+            lines = islice(stream, layout.first_row, None)
+            table = np.loadtxt(
+                map(with_point, lines) if layout.decimal_comma else lines,
+                delimiter=layout.delimiter.strip(" ") or None,
                 comments=None,
                 ndmin=2,
             )
-        except ValueError as error:
-            raise ValueError(
-                f"line {rows.number}, {excerpt(rows.line)}, does not hold numbers as the other rows do; "
-                "mend or delete it"
-            ) from error
-    check_whole(rows.promised, len(values))
-    colours = as_colours(values[:, 3:]) if values.shape[1] > 3 else None
-    return Cloud(np.ascontiguousarray(values[:, :3]), colours)
+    except ValueError:
+        return None
+    return list(table.T) if table.shape[1] == layout.width else None
 
 
-def write(path: Path, cloud: Cloud) -> None:
-    """Write each coordinate with the fewest digits that read back as the same float64."""
-    suffix, columns = path.suffix.lower(), cloud.columns()
-    if suffix in (".xyz", ".pts"):  # their readers know columns by position alone
-        columns.pop("generated", None)
-    values = list(columns.values())
-    if suffix == ".pts" and cloud.colours is not None:
-        values.insert(3, np.zeros(len(cloud.points), np.uint8))  # the intensity
-    header = {
-        ".xyz": "",
-        ".pts": f"{len(cloud.points)}\n",
-        ".txt": f"# {' '.join(columns)}\n",
-        ".csv": f"{','.join(columns)}\n",
-    }[suffix]
-    row_format = ("," if suffix == ".csv" else " ").join(["%r"] * len(values)) + "\n"
-    with path.open("w", encoding="utf-8", newline="\n") as stream:
-        stream.write(header)
-        for start in range(0, len(cloud.points), _ROWS_A_WRITE):
-            rows = zip(*(column[start : start + _ROWS_A_WRITE].tolist() for column in values), strict=True)
-            stream.writelines(map(row_format.__mod__, rows))
+def _is_blank(column: np.ndarray) -> bool:
+    return column.dtype.kind == "f" and np.isnan(column[0]) and np.isnan(column).all()
 
 
-class _Rows:
-    """The lines that hold points, as numpy can parse them. It remembers the latest, for the error."""
-
-    def __init__(self, lines: Iterable[str], layout: Layout) -> None:
-        self.lines, self.layout = lines, layout
-        self.number, self.line = layout.first_row, ""
-        self.promised = layout.promised or 0
-
-    def __iter__(self) -> Iterator[str]:
-        layout = self.layout
-        for line in self.lines:
-            self.number, self.line = self.number + 1, line
-            start = line.lstrip(' \t",;|')[:1]
-            if not (start.isdigit() or start == "-") and not layout.may_be_point(line):
-                continue
-            if layout.promised is not None and line.strip().isdecimal():
-                self.promised += int(line)  # a PTS file has a count before each of its scans
-                continue
-            yield layout.for_numpy(line)
+def _quoted(cells: Sequence | np.ndarray, delimiter: str) -> list[str]:
+    needs_quotes = re.compile(r'^$|^[#%/]|["\s]' if delimiter == " " else rf'["\r\n{delimiter}]').search
+    texts = ("" if cell != cell else str(cell) for cell in cells)  # NaN stands for an empty cell
+    return ['"' + text.replace('"', '""') + '"' if needs_quotes(text) else text for text in texts]

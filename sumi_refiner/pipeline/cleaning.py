@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from sumi_refiner.io import Cloud
+
 _CORE_SHARE = 0.9
 # How far from the rest a point may lie, in diagonals of the core. In depth scans of single objects, parts
 # cut off by occlusion lie up to about one diagonal away, and lone points of thin parts much nearer.
@@ -18,6 +20,33 @@ def zero_padding(points: np.ndarray) -> np.ndarray:
         if zero.sum() > np.unique(others, axis=0, return_counts=True)[1].max(initial=0):
             return zero
     return np.zeros(len(points), dtype=bool)
+
+
+def without_padding(cloud: Cloud) -> Cloud:
+    """A finite cloud without its zero padding. A vertex that a face uses is never padding."""
+    padding = zero_padding(cloud.points)
+    if cloud.triangles is not None:
+        padding[cloud.triangles] = False
+    return cloud.select(~padding)
+
+
+def is_plain_part(points: np.ndarray, triangles: np.ndarray, far: np.ndarray) -> bool:
+    """Whether the `far` ones, an (N,) mask, of a mesh's (N, 3) vertices belong to the object after all.
+
+    A modelled table top has so few vertices that they look stray. But it is a closed solid that meets the
+    rest, whereas a scan's debris is an open patch, a lone spike, or apart from everything.
+    """
+    faces = triangles[far[triangles].any(axis=1)]
+    if not far[faces].all(axis=1).any():
+        return False
+    # Formats that repeat a vertex for each face join their faces only by position.
+    corners = np.unique(points[faces.ravel()], axis=0, return_inverse=True)[1].reshape(-1, 3)
+    edges = np.sort(np.stack([corners, np.roll(corners, 1, axis=1)], axis=2), axis=2)
+    outer_edges = edges[far[faces] | np.roll(far[faces], 1, axis=1)]
+    closed = np.unique(outer_edges, axis=0, return_counts=True)[1].min() > 1
+    part, rest = points[faces.ravel()], points[~far]
+    gap = np.maximum(part.min(axis=0) - rest.max(axis=0), rest.min(axis=0) - part.max(axis=0)).max()
+    return bool(closed and gap < _LONE_REACH * np.hypot.reduce(np.ptp(rest, axis=0)))
 
 
 def stray_points(points: np.ndarray, sample: np.ndarray) -> np.ndarray:

@@ -3,16 +3,19 @@
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from sumi_refiner import ops
 from sumi_refiner._modes import eval_mode
+from sumi_refiner.geometry.axes import Up
 from sumi_refiner.io import Cloud
+from sumi_refiner.io.objects import points_and_triangles
 from sumi_refiner.model import SUMICompletion
+from sumi_refiner.pipeline.devices import to_device
 from sumi_refiner.pipeline.scan import NETWORK_POINTS, Scan, prepare
 from sumi_refiner.weights import BUNDLED
 
@@ -22,10 +25,10 @@ _COVERED = 0.015  # of the scan's longest side: a generated point this near the 
 
 
 def complete(
-    points: ArrayLike,
+    points: Any,
     *,
     model: SUMICompletion | str | os.PathLike[str] | None = None,
-    up: str = "y",
+    up: Up = "y",
     count: int | None = None,
     steps: int | None = None,
     seed: int = 0,
@@ -33,34 +36,29 @@ def complete(
     """Complete the scan of one object, in whatever units and position it has.
 
     Args:
-        points: (N, 3). Non-finite rows and zero padding are left out of the result.
+        points: (N, 3), or whatever else `io.as_points` takes. Non-finite rows and zero padding are left
+            out of the result.
         model: a model or the folder of one; the bundled model by default.
-        up: the axis that points up in the scan: "x", "y" or "z", with a minus sign if need be.
+        up: what points up in the scan: "x", "y" or "z", with a minus sign if need be, or a vector.
         count: how many points to generate; by default as many as the model makes in one pass.
         steps: reverse diffusion steps; by default the model's own number.
 
     Returns:
         (N + count, 3) float64: the measured points, exact and in their order, then the generated ones.
     """
-    array = np.asarray(points.detach().cpu().double() if isinstance(points, Tensor) else points, np.float64)
-    if array.ndim != 2 or array.shape[1] != 3:
-        raise ValueError(f"points must be (N, 3), got {array.shape}")
+    array, triangles = points_and_triangles(points)
     try:
-        scan = prepare(Cloud(array), up=up, seed=seed)
+        scan = prepare(Cloud(array.astype(np.float64, copy=False), triangles=triangles), up=up, seed=seed)
     except ValueError as error:
         raise ValueError(f"cannot complete the scan: {error}") from error
     if not isinstance(model, SUMICompletion):
         model = _bundled_model() if model is None else load_model(model)
-    return scan.joined(generate([scan], model, count=count, steps=steps)[0]).points
+    return np.concatenate([scan.measured.points, *generate([scan], model, count=count, steps=steps)])
 
 
 def load_model(folder: str | os.PathLike[str] | None = None, device: str | None = None) -> SUMICompletion:
     """The model in `folder`, or the bundled one, on `device`: by default the GPU if there is one."""
-    model = SUMICompletion.from_pretrained(BUNDLED if folder is None else folder)
-    try:
-        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for the device
-        raise ValueError(f"device {device!r} cannot be used ({str(error).split('.')[0]}); try cpu") from error
+    return to_device(SUMICompletion.from_pretrained(BUNDLED if folder is None else folder), device)
 
 
 _bundled_model = functools.cache(load_model)

@@ -1,15 +1,14 @@
 """A scan, cleaned and carried into the frame that the network reads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from sumi_refiner.geometry.axes import upright
+from sumi_refiner.geometry.axes import Up, upright
 from sumi_refiner.geometry.box import Box
 from sumi_refiner.geometry.shape import surface_points, unit_shape
 from sumi_refiner.io import Cloud
-from sumi_refiner.io.cloud import GENERATED_COLOUR
-from sumi_refiner.pipeline.cleaning import stray_points, zero_padding
+from sumi_refiner.pipeline.cleaning import is_plain_part, stray_points, without_padding
 
 NETWORK_POINTS = 2048
 FEWEST_POINTS = 4
@@ -27,7 +26,7 @@ class Scan:
     measured: Cloud
     """The cloud without its non-finite rows and zero padding."""
     stray: np.ndarray
-    """(N,) bool: measured points that the network is not shown."""
+    """(N,) bool: far points, which the network is not shown."""
     non_finite: int
     padding: int
     sample: np.ndarray
@@ -41,42 +40,19 @@ class Scan:
         """Carry (M, 3) points from the network's frame into the scan's, in float64."""
         return _product(points.astype(np.float64), self.rotation.T) * self.size + self.centre
 
-    def joined(self, generated: np.ndarray) -> Cloud:
-        """The measured points, then the (M, 3) `generated` ones, marked and, in a coloured scan, orange."""
-        measured, colours = self.measured, self.measured.colours
-        if colours is not None:
-            orange = np.array(GENERATED_COLOUR, colours.dtype) * (np.iinfo(colours.dtype).max // 255)
-            colours = np.concatenate([colours, np.tile(orange, (len(generated), 1))])
-        points = np.concatenate([measured.points, generated])
-        marks = np.repeat([False, True], [len(measured.points), len(generated)])
-        return replace(measured, points=points, colours=colours, triangles=None, generated=marks)
 
-
-def prepare(cloud: Cloud, *, up: str = "y", seed: int = 0) -> Scan:
+def prepare(cloud: Cloud, *, up: Up = "y", seed: int = 0) -> Scan:
     """Clean a cloud and choose the points that the network will see: from a mesh, points of its surface."""
     if seed < 0:
         raise ValueError(f"seed must not be negative, got {seed}")
     rotation, rng = upright(up), np.random.default_rng(seed)
     finite = cloud.finite()
-    measured = finite if finite.triangles is not None else finite.select(~zero_padding(finite.points))
-    points = measured.points
-
-    rows = rng.choice(len(points), min(len(points), _SAMPLE_POINTS), replace=False)
-    rows = rows[np.sort(np.unique(points[rows], axis=0, return_index=True)[1])]
-    if len(rows) < FEWEST_POINTS:
-        raise ValueError(
-            f"it has {len(rows)} distinct finite points, too few to show a shape; use a fuller scan"
-        )
-    if np.abs(points[rows]).max() > 1e300:
-        raise ValueError("its coordinates are too large to be measurements; check the file")
-    if measured.triangles is None:
-        stray = stray_points(points, rows)
-        sample = points[rows[~stray[rows]]]
-    else:
-        # Vertices crowd where a mesh has detail, so they say little about what is stray or where surface is.
-        centre, size = Box.around(points)
-        surface = surface_points(unit_shape(points, measured.triangles), _SAMPLE_POINTS, rng)
-        stray, sample = np.zeros(len(points), dtype=bool), surface.astype(np.float64) * size + centre
+    measured = without_padding(finite)
+    evidence = measured.evidence()
+    stray = np.zeros(len(evidence), dtype=bool)
+    sample, stray[evidence] = _sample(
+        Cloud(measured.points, triangles=measured.triangles).select(evidence), rng
+    )
 
     centre, size = Box.around(sample)
     if size == 0:
@@ -90,13 +66,38 @@ def prepare(cloud: Cloud, *, up: str = "y", seed: int = 0) -> Scan:
         measured,
         stray,
         non_finite=len(cloud.points) - len(finite.points),
-        padding=len(finite.points) - len(points),
+        padding=len(finite.points) - len(measured.points),
         sample=sample.astype(np.float32),
         seed=seed,
         rotation=rotation,
         centre=centre,
         size=size,
     )
+
+
+def _sample(cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """(n, 3) float64 points of the object, and the (N,) mask of the cloud's stray rows."""
+    points = cloud.points
+    rows = rng.choice(len(points), min(len(points), _SAMPLE_POINTS), replace=False)
+    rows = rows[np.sort(np.unique(points[rows], axis=0, return_index=True)[1])]
+    if len(rows) < FEWEST_POINTS:
+        raise ValueError(
+            f"it has {len(rows)} distinct finite points, too few to show a shape; use a fuller scan"
+        )
+    if np.abs(points[rows]).max() > 1e300:
+        raise ValueError("its coordinates are too large to be measurements; check the file")
+    stray = stray_points(points, rows)
+    if cloud.triangles is not None:
+        if stray.any() and is_plain_part(points, cloud.triangles, stray):
+            stray[:] = False
+        mesh = cloud.select(~stray)
+        # A few faces among many loose points are not the object's surface.
+        if mesh.triangles is not None and 2 * np.count_nonzero(np.bincount(mesh.triangles.ravel())) >= len(
+            mesh.points
+        ):
+            surface = surface_points(unit_shape(mesh.points, mesh.triangles), _SAMPLE_POINTS, rng)
+            return Box.around(mesh.points).leave(surface), stray
+    return points[rows[~stray[rows]]], stray
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:

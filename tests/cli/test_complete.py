@@ -121,6 +121,11 @@ def test_a_folder_goes_on_past_bad_files_and_the_status_tells(run, monkeypatch, 
         ("scan.ply --model hollow", "config.json"),
         ("scan.ply --device abacus", "try cpu"),
         ("scan.ply --colour", "--colour"),
+        ("scan.ply -o line.xyz", "--overwrite"),
+        ("scan.ply --view taken.png", "--overwrite"),
+        ("scan.ply -o link.ply --overwrite", "is an input"),
+        ("scan.ply --columns 1,2,3", "no input is one"),
+        ("line.xyz --columns 1,2", "--columns takes"),
         (". -o inside", "within the input"),
         ("hollow -o out", "has no file"),
         ("hollow -o out.ply", "must be a folder"),
@@ -131,6 +136,7 @@ def test_a_folder_goes_on_past_bad_files_and_the_status_tells(run, monkeypatch, 
 def test_a_fault_is_one_line_and_changes_no_file(run, arguments, cause):
     Path("hollow").mkdir()
     Path("empty.ply").touch()
+    Path("taken.png").touch()
     Path("link.ply").hardlink_to("scan.ply")
     io.write_points("line.xyz", SCAN[:, :1] * [1, 1, 1])
     before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
@@ -148,6 +154,63 @@ def test_a_missing_extra_is_named_before_any_work(run, monkeypatch, library, opt
     status, _, errors = run(f"complete scan.ply {option}")
     assert status == 1 and f"sumi-refiner[{extra}]" in errors
     assert list(Path().iterdir()) == [Path("scan.ply")]
+
+
+def test_only_an_earlier_result_for_the_same_input_is_replaced(run):
+    io.write_points("scan.pcd", SCAN[:200])
+    assert run("complete scan.ply")[0] == run("complete scan.ply --seed 1")[0] == 0
+    result = Path("scan-completed.ply")
+    first = result.read_bytes()
+    status, _, errors = run("complete scan.pcd")
+    assert status == 1 and "--overwrite" in errors and result.read_bytes() == first
+    assert run("complete scan.pcd --overwrite")[0] == 0 and len(io.read_points(result)) == 200 + 128
+
+    io.write_points(result, SCAN)  # the user has worked on it
+    assert run("complete scan.pcd")[0] == 1
+    assert_array_equal(io.read_points(result), SCAN)
+
+
+def test_another_scan_in_the_output_folder_survives_and_a_project_can_move(run):
+    for name in ("project/day1/chair.ply", "project/day1/desk.ply", "project/day2/chair.ply"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        io.write_points(name, SCAN)
+    for project in ("project", "moved"):
+        Path("project").rename(project)
+        status, printed, errors = run(f"complete {project}/day1 -o {project}/day2")
+        assert status == 1 and "1 of 2" in printed and "day2/chair.ply exists" in errors
+        assert_array_equal(io.read_points(f"{project}/day2/chair.ply"), SCAN)
+
+
+def test_the_current_folder_can_be_completed_twice_and_every_file_is_done_or_named(run, tmp_path):
+    for name in ("a.asc", "b.tsv", "notice.ply", "license.ply"):
+        io.write_points(name, SCAN)
+    for name in ("station.ptx", "photo.jpg", "README.txt"):
+        Path(name).write_text("2\n2\n")
+    for _ in range(2):
+        status, printed, errors = run("complete .")
+        assert status == 1 and "5 of 6" in printed and "station.ptx" in errors
+        assert "photo.jpg" in printed and "README.txt" in printed
+    results = {path.name for path in Path(f"{tmp_path.name}-completed").iterdir()}
+    assert results == {"a.asc", "b.tsv", "notice.ply", "license.ply", "scan.ply"}
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".pcd", ".las", ".csv", ".txt", ".npz"])
+def test_completing_a_result_again_keeps_its_guesses_marked(run, suffix):
+    run(f"complete scan.ply -o once{suffix}")
+    assert "300 measured points, then 256 generated" in run(f"complete once{suffix} -o twice{suffix}")[1]
+    assert_array_equal(io.read_cloud(f"twice{suffix}").generated, np.arange(556) >= 300)
+
+
+def test_what_a_result_cannot_hold_is_named_in_one_line(run):
+    np.savetxt("ids.txt", np.c_[np.arange(300), SCAN], "%d %.2f %.2f %.2f")
+    assert "--columns 2,3,4" in run("complete ids.txt")[2]
+    printed = run("complete ids.txt --columns id,x,y,z -o out.npy")[1]
+    assert "out.npy: not kept: the mark on generated points, id\n" in printed
+
+
+def test_the_demo_destroys_nothing(run):
+    Path("sumi-demo-scan.ply").write_text("mine")
+    assert run("demo")[0] == 1 and Path("sumi-demo-scan.ply").read_text() == "mine"
 
 
 def test_the_demo_completes_and_draws_with_the_bundled_model(run):

@@ -164,6 +164,66 @@ def test_the_limits_hold_for_every_format(tmp_path, monkeypatch, name):
         io.read_points(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        *[("a.ply", samples.ply(encoding, faces=[], count=4)) for encoding in ("ascii", "binary_big_endian")],
+        ("a.ply", FILES["text.ply"].replace(b"face 5", b"face 4")),
+        *[("a.pcd", samples.pcd(encoding, 4)) for encoding in ("ascii", "binary")],
+        ("a.stl", samples.binary_stl(5)),
+        ("a.off", samples.off().replace(b"5 6", b"5 5")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_header_that_counts_too_few_cuts_nothing_short(tmp_path, name, data):
+    with pytest.raises(ValueError, match="holds more than"):
+        io.read_points(saved(tmp_path, name, data))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.ply", FILES["text.ply"].replace(b"200 100 50", b"-1.#IND 100 50")),
+        ("a.ply", FILES["text.ply"].replace(b" 9\n", b" -nan(ind)\n")),
+        ("a.ply", FILES["text.ply"].replace(b"uchar blue", b"byte blue")),
+        ("a.ply", FILES["big.ply"].replace(b"end_header", b"element edge 1\nproperty word a\nend_header")),
+        ("a.ply", FILES["big.ply"] + b"\r\n"),
+        ("a.pcd", FILES["text.pcd"].replace(b"2.0 0 0", b"2.0 1.#QNAN 0")),
+        ("a.pcd", FILES["binary.pcd"].replace(b"F U F F F", b"F F F F X")),
+        ("a.pcd", FILES["binary.pcd"].replace(b"WIDTH", b"VIEWPOINT none\nWIDTH") + bytes(4000)),
+        ("a.pcd", "FIELDS x y z a\nCOUNT 1 1 1 0\nPOINTS 5\nDATA ascii\n" + samples.lines(POINTS)),
+        ("a.obj", samples.lines(["v", *point, "nan(ind)", 0, 0] for point in POINTS)),
+        ("a.npz", samples.npz(points=POINTS, colors=np.array([{}]), faces=TRIANGLES + 9)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_quirk_in_an_unused_field_refuses_nothing(tmp_path, name, data):
+    assert_array_equal(io.read_points(saved(tmp_path, name, data)), POINTS)
+
+
+@pytest.mark.parametrize("offset", [(0, 0, 0), (10, 20, 5)], ids=["centred", "positive"])
+@pytest.mark.parametrize("width", [3, 4, 5, 6, 8])
+def test_a_bin_file_is_read_at_its_own_width_or_refused(tmp_path, width, offset):
+    rows = np.random.default_rng(0).random((400, width), np.float32)
+    rows[:, :3] += offset if any(offset) else -0.5
+    names = ["x", "y", "z", *"abcde"][:width]
+    for name, usual in [("a.bin", 4), ("a.pcd.bin", 5)]:
+        path = saved(tmp_path, name, rows.tobytes())
+        if width == usual:
+            assert_array_equal(io.read_points(path), rows[:, :3])
+        else:
+            with pytest.raises(ValueError, match="--columns x,y,z"):
+                io.read_points(path)
+        assert_array_equal(io.read_points(path, columns=names), rows[:, :3])
+
+
+def test_a_bin_file_that_shows_no_width_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="--columns"):
+        io.read_points(
+            saved(tmp_path, "a.bin", np.random.default_rng(0).random((400, 3), np.float32).tobytes())
+        )
+
+
 def test_neither_reading_nor_the_command_line_imports_torch():
     check = "import sys, sumi_refiner.io, sumi_refiner.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -31,13 +33,37 @@ TABLES = {
     "pandas": ",0,1,2\n" + table("{i},{x},{y},{z}"),
     "pandas without its index": "0,1,2\n" + COMMAS,
     "numpy's header": "# z y x\n" + table("{z} {y} {x}"),
-    "ids and no header": table("{i},{x},{y},{z}"),
     "labels first": table("P{i} {x} {y} {z}"),
     "labels with numbers": table('{x},{y},{z},"a 1 2 3, b"'),
     "labels with line breaks": table('{x},{y},{z},"first\nsecond"'),
-    "totals and a footer": "id,x,y,z\n" + table("{i},{x},{y},{z}") + "Total,1,2,3\nEnd of data\n",
+    "a footer": "id,x,y,z\n" + table("{i},{x},{y},{z}") + "End of data\n",
     "two scans with counts": "2\n" + PLAIN.replace("\n665", "\n1\n665"),
     "Latin-1 title": "H\xf6he\n".encode("latin-1") + PLAIN.encode(),
+    "UTF-16": ("X\tY\tZ\n" + table("{x}\t{y}\t{z}")).encode("utf-16"),
+    "big-endian UTF-16": ("\ufeff" + PLAIN).encode("utf-16-be"),
+    "Windows-1252": ("Punkt;X [m];Y [m];H\xf6he [m]\n" + table("S\xe4ule{i};{x};{y};{z}")).encode("cp1252"),
+    "deviations named x, y and z": "Name,East,North,Elevation,SD X,SD Y,SD Z\n"
+    + table("{i},{x},{y},{z},1,2,3"),
+    "one-letter survey names": "Point,N,E,H\n" + table("{i},{y},{x},{z}"),
+    "camel case": "Intensity,PointX,PointY,PointZ\n" + table("7,{x},{y},{z}"),
+    "capitals": "INTENSITY,POINTX,POINTY,POINTZ\n" + table("7,{x},{y},{z}"),
+    "a height beside z": "x,y,height,z\n" + table("{x},{y},1.5,{z}"),
+    "a name with a blank": "Point ID X Y Z\n" + table("{i} {x} {y} {z}"),
+    "fewer names than columns": "x y z\n" + table("{x} {y} {z} 0.5"),
+    "R's row names": '"x","y","z"\n' + table('"{i}",{x},{y},{z}'),
+    "pandas with tabs": "0\t1\t2\n" + table("{x}\t{y}\t{z}"),
+    "a row of units": "x,y,z\nm,m,m\n" + COMMAS,
+    "numbers above the header": "Origin,100,200\nx,y,z\n" + COMMAS,
+    "a repeated header": "x,y,z\n" + COMMAS.replace("\n4", "\nx,y,z\n4"),
+    "a sentence about the axes": "# all of x y z are in metres\n" + PLAIN,
+    "a label like a total": "name,x,y,z\n" + table("Total station,{x},{y},{z}").replace(" station", "", 1),
+    "labels like comments": "name,x,y,z\n" + table("P{i},{x},{y},{z}").replace("P2", "#2"),
+    "an id with a letter": "id,x,y,z\n" + table("{i},{x},{y},{z}").replace("\n3,", "\nCP3,"),
+    "remarks with blanks": "x y z code\n" + table("{x} {y} {z} kerb").replace("kerb", "kerb top 2", 1),
+    "a failed cell elsewhere": "x,y,z,slope\n" + table("{x},{y},{z},0.5").replace(",0.5", ",#DIV/0!", 1),
+    "an empty cell elsewhere": "i,x,y,z\n" + table("77,{x},{y},{z}").replace("77,", ",", 1),
+    "COLMAP": "#   POINT3D_ID, X, Y, Z, R, G, B, ERROR, TRACK[] as (IMAGE_ID, POINT2D_IDX)\n"
+    + table("{i} {x} {y} {z} 1 2 3 0.5 4 5").replace("4 5\n", "4 5 6 7\n", 1),
 }
 
 
@@ -46,9 +72,68 @@ def test_tables_as_people_save_them(tmp_path, name):
     assert io.read_points(saved(tmp_path, "a.txt", TABLES[name])).tolist() == POINTS
 
 
-def test_a_grid_is_not_taken_for_numbered_rows(tmp_path):
-    points = io.read_points(saved(tmp_path, "a.xyz", "0 0 0.5 0.1\n1 0 0.6 0.2\n2 0 0.7 0.3\n"))
-    assert points.tolist() == [[0, 0, 0.5], [1, 0, 0.6], [2, 0, 0.7]]
+def test_whole_coordinates_that_repeat_are_no_ids(tmp_path):
+    voxels = np.indices((3, 3, 3)).reshape(3, -1).T + 5
+    np.savetxt(tmp_path / "a.xyz", np.c_[voxels, np.arange(27)], "%d")
+    assert_array_equal(io.read_points(tmp_path / "a.xyz"), voxels)
+
+
+@pytest.mark.parametrize("summary", ["Total,1,2,3\n", "Min,1,2,3\nStdDev,1,1,1\n"])
+def test_summary_rows_are_left_out_by_their_line(tmp_path, summary):
+    path = saved(tmp_path, "a.csv", "id,x,y,z\n" + table("{i},{x},{y},{z}") + summary)
+    with pytest.warns(UserWarning, match="summary on line 5"):
+        assert io.read_points(path).tolist() == POINTS
+
+
+def test_a_row_with_no_coordinates_is_a_non_finite_one(tmp_path):
+    cloud = io.read_cloud(saved(tmp_path, "a.csv", ",x,y,z\n0,,,\n" + table("{i},{x},{y},{z}")))
+    assert len(cloud.points) == 4 and cloud.finite().points.tolist() == POINTS
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        (table("{i} {x} {y} {z}"), "2,3,4"),
+        (table("{i} {y} {x} {z}"), [3, 2, 4]),
+        (table("{i} {z} {x} {y}"), "id,z,x,y"),
+        ("nr;Ost;Nord;Kote\n" + table("{i};{x};{y};{z}"), "ost,nord,kote"),
+        ("x,y,X,Y,Z\n" + table("3,4,{x},{y},{z}"), "X,Y,Z"),
+        ("Time of day X Y Z Class\n" + table("0.5 {x} {y} {z} 1"), "2,3,4"),
+    ],
+)
+def test_columns_settle_what_the_file_leaves_open(tmp_path, text, columns):
+    path = saved(tmp_path, "a.txt", text)
+    with pytest.raises(ValueError, match="--columns"):
+        io.read_points(path)
+    assert io.read_points(path, columns=columns).tolist() == POINTS
+
+
+@pytest.mark.parametrize("columns", ["1,2", "0,1,2", "1,1,2", "2,3,4", "a,b,c", "id,x,y,z"])
+def test_columns_that_do_not_fit_are_refused(tmp_path, columns):
+    with pytest.raises(ValueError, match="--columns"):
+        io.read_points(saved(tmp_path, "a.txt", PLAIN), columns=columns)
+
+
+def test_text_stays_text(tmp_path):
+    rows = table('{x},{y},{z},00{i},170000000000000000{i},"S\xe4ule, ""{i}"""')
+    source = saved(tmp_path, "a.csv", ("x,y,z,code,time,H\xfctte\n" + rows).encode("cp1252"))
+    assert io.write_cloud(tmp_path / "b.csv", io.read_cloud(source)) == []
+    assert (tmp_path / "b.csv").read_bytes().replace(b".0,", b",") == source.read_bytes()
+
+
+def test_awkward_files_are_right_or_ask_for_the_columns(shared_data):
+    first = {"A": [11.911, 20.54, 5.041], "U": [512011.911, 5403020.54, 305.041], "mm": [11911, 20540, 5041]}
+    kinds = {"ENH_sdxyz.csv": "U", "ENZ.csv": "U", "XYH.csv": "U", "ids_int_mm.txt": "mm"}
+    columns = {"ids_int_mm.txt": "2,3,4", "xyz3.bin": "x,y,z"}
+    for path in (shared_data / "awkward").iterdir():
+        if path.name in (*columns, "undercount.ply"):
+            with pytest.raises(ValueError, match="--columns" if path.name in columns else "more than the 20"):
+                io.read_points(path)
+        if path.name not in ("README.md", "undercount.ply"):
+            with pytest.warns(match="42, 43, 44") if path.name == "excel_minmax.csv" else nullcontext():
+                points = io.read_points(path, columns=columns.get(path.name))
+            assert len(points) == 40, path.name
+            assert points[0] == pytest.approx(first[kinds.get(path.name, "A")], rel=1e-7), path.name
 
 
 @pytest.mark.parametrize(
@@ -76,11 +161,28 @@ def test_unnamed_colours_are_taken_only_when_one_reading_fits(tmp_path, extra, c
         ("x,y,z\n" + COMMAS + "1,,3\n", "line 5"),
         (table("{x} {y} {z} 7") + "1 3 7\n", "line 4"),
         ("x;y;z\n1.234,5;2;3\n", "thousands"),
+        ("1.234;999;12\n", "thousands"),
         ("1,234\t999\t12\n", "thousands"),
         ("x,y,z\n1,5,2,5,3,5\n", "semicolons"),
         ("x,y,intensity\n" + COMMAS, "no z column"),
         ("1 2\n3 4\n", "no row with three numbers"),
-        (PLAIN.encode("utf-16"), "save it as UTF-8"),
+        (PLAIN.encode("utf-16")[:-1], "damaged"),
+        (table("{i},{x},{y},{z}"), "may be an id.*1: '1', 2: '1.5'.*--columns 2,3,4"),
+        ("7 11911 20540 5041\n3 10050 21627 5913\n", "may be an id"),
+        (table("0 {i} {x} {y} {z}"), "may be an id"),
+        (table("{x}m {y} {z} 0.5 0.5"), "three plain numbers"),
+        ("lat,lon,alt\n" + COMMAS, "no x column.*'lat'"),
+        ("x,y,Easting,Northing,Height\n" + table("1,2,{x},{y},{z}"), "more than one x"),
+        ("0 1 2\n3 4 5\n6 7 9\n", "a point or a header"),
+        ("id,x,y,z\n" + table("{i},{x},{y},{z}") + "Mittelwert,1,2,3\n", "line 5.*total"),
+        ("name,x,y,z\n" + table("P{i},{x},{y},{z}") + "Total,1,2,3\n", "line 5.*total"),
+        ("# time px py pz\n" + table("0.5 {x} {y} {z}"), "--columns"),
+        ("x,y,z\n" + COMMAS + "a,b,c\n" + COMMAS, "line 5"),
+        ("x,y,z\n" + COMMAS + "1,5,2.5,3.5\n", "line 5"),
+        ("x,y,z,note\n" + table('{x},{y},{z},"a'), "quote"),
+        ("x,y,z,note\n" + table('{x},{y},{z},"')[:-2], "quote"),
+        (PLAIN.replace(".", ",") * 200 + "1.234 2 3\n", "line 601"),
+        ("2\n" + PLAIN, "more than the 2"),
     ],
     ids=lambda value: value[:16],
 )

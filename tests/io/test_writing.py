@@ -30,7 +30,7 @@ def test_points_and_colours_come_back_exactly(tmp_path, suffix):
 def test_other_programs_find_the_mark_on_generated_points(tmp_path):
     readers = {
         "a.ply": lambda path: trimesh.load(path).metadata["_ply_raw"]["vertex"]["data"]["generated"],
-        "a.pcd": lambda path: np.frombuffer(path.read_bytes().split(b"binary\n")[1], "3f8,u1,f4")["f1"],
+        "a.pcd": lambda path: np.loadtxt(path, skiprows=11)[:, 3],
         "a.csv": lambda path: np.genfromtxt(path, delimiter=",", names=True)["generated"],
         "a.txt": lambda path: np.loadtxt(path)[:, -1],
         "a.npz": lambda path: np.load(path)["generated"],
@@ -47,6 +47,43 @@ def test_pcd_is_float32_when_the_scan_was(tmp_path):
     io.write_cloud(tmp_path / "a.pcd", io.Cloud(points, generated=CLOUD.generated))
     assert b"SIZE 4 4 4 1\n" in (tmp_path / "a.pcd").read_bytes()
     assert_array_equal(io.read_points(tmp_path / "a.pcd")[:30], points[:30])
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".pcd"])
+@pytest.mark.parametrize(
+    ("points", "digits", "single"),
+    [
+        (SURVEY - SURVEY[0], "%.6f", True),
+        ((SURVEY - SURVEY[0]) * 1000, "%.2f", True),
+        (np.float32(SURVEY - SURVEY[0]) * 100, "%.10f", True),
+        (np.float32(SURVEY - SURVEY[0]) * 100, "%.8g", True),
+        ((SURVEY - SURVEY[0]) * 1000, "%.6f", False),
+        (SURVEY, "%.3f", False),
+        (SURVEY, "%.0f", False),  # float32 holds these, but not the points between them
+    ],
+)
+def test_float32_unless_that_loses_a_digit_of_the_input(tmp_path, suffix, points, digits, single):
+    np.savetxt(tmp_path / "a.xyz", points, digits)
+    scan, path = io.read_cloud(tmp_path / "a.xyz"), tmp_path / f"b{suffix}"
+    notes = io.write_cloud(path, scan.with_generated(scan.points * (1 + 1e-7)))
+    assert (b"property float x" in path.read_bytes() or b"SIZE 4 4 4" in path.read_bytes()) == single
+    assert any("float64" in note for note in notes) != single
+    np.savetxt(tmp_path / "c.xyz", io.read_points(path)[:50], digits)
+    assert (tmp_path / "c.xyz").read_text() == (tmp_path / "a.xyz").read_text()
+
+
+@pytest.mark.parametrize("suffix", io.WRITE_SUFFIXES)
+def test_a_write_that_runs_out_of_room_names_its_file(tmp_path, suffix):
+    resource = pytest.importorskip("resource")
+    limits, points = resource.getrlimit(resource.RLIMIT_FSIZE), rng.normal(size=(9000, 3))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError) as failure:
+            io.write_points(tmp_path / f"a{suffix}", points)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert failure.value.filename == str(tmp_path / f"a{suffix}") and failure.value.strerror
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["a.las", "a.LAZ"])
@@ -100,3 +137,11 @@ def test_upright_turns_the_axis_to_y_without_mirroring(up):
     axis = np.eye(3)["xyz".index(up[-1].lower())] * (-1 if "-" in up else 1)
     assert_array_equal(axis @ upright(up), [0, 1, 0])
     assert np.linalg.det(upright(up)) == 1
+
+
+@pytest.mark.parametrize("up", [(0, 0, 2), [3, -4, 0], np.array([1, 1, 1]), "0,-0.6,0.8"])
+def test_upright_turns_a_vector_to_y(up):
+    vector = np.array(up.split(",") if isinstance(up, str) else up, float)
+    assert_allclose(vector @ upright(up), [0, np.linalg.norm(vector), 0], atol=1e-12)
+    assert_allclose(upright(up) @ upright(up).T, np.eye(3), atol=1e-12)
+    assert np.linalg.det(upright(up)) > 0

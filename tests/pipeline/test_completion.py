@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import trimesh
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sumi_refiner
@@ -36,6 +37,12 @@ def test_units_and_position_do_not_matter(model, scale, shift):
 def test_the_result_comes_back_in_the_pose_of_the_scan(model, up):
     lying = complete(SCAN @ upright(up).T, model=model, up=up)
     assert_allclose(lying @ upright(up), complete(SCAN, model=model), rtol=0, atol=1e-12)
+
+
+def test_it_takes_what_people_hold(model):
+    expected = complete(SCAN, model=model, up="z")
+    for held in [SCAN.reshape(50, 60, 3), np.c_[SCAN, SCAN], trimesh.PointCloud(SCAN)]:
+        assert_array_equal(complete(held, model=model, up=(0, 0, 1)), expected)
 
 
 def test_the_network_sees_all_of_a_sorted_cloud_in_a_unit_box(model):
@@ -103,6 +110,9 @@ def test_fewer_points_go_evenly_where_the_scan_has_none():
         (SCAN[:, :1] * [1, 2, 3], {}, "one line"),
         (SCAN * 1e308, {}, "too large"),
         (SCAN, {"up": "w"}, "up must be"),
+        (SCAN, {"up": (0, 0, 0)}, "up must be"),
+        (SCAN, {"up": (0, 1)}, "up must be"),
+        ("scan.ply", {}, "read_points"),
         (SCAN, {"count": 0}, "count must be"),
         (SCAN, {"steps": 201}, "steps"),
     ],
