@@ -13,7 +13,9 @@ _AXIS_NAMES = (
     ("y|north(ing)?|hochwert", "n"),
     ("z", "h|elev(ation)?|height|alt(itude)?|depth|h.e?he"),
 )
-_FILLERS = re.compile(r"p|pt|points?|pos(ition)?|coord(inate)?s?|vertex|loc(ation)?|world|utm|[cm]?m|ft")
+_FILLERS = re.compile(
+    r"p|pt|points?|pos(ition)?|coord(inate)?s?|vertex|loc(ation)?|world|utm|field|[cm]?m|ft"
+)
 _UNITS = re.compile(r"\s*[(\[\uff08].*?[)\]\uff09]")
 
 

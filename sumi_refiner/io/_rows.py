@@ -52,9 +52,14 @@ class Rows:
     def _points(self) -> Iterator[list]:
         layout, (x, y, z) = self.layout, self.layout.axes
         parse = (lambda cell: float(with_point(cell))) if layout.decimal_comma else float
-        remark, last = None, ("0", 0, "")
+        remark, last = None, None
         for cells in filter(None, self._reader):
-            if cells[0][:1].isalpha() and not self._labelled and _SUMMARY.fullmatch(cells[0]):
+            if (
+                cells[0][:1].isalpha()
+                and not self._labelled
+                and _SUMMARY.fullmatch(cells[0])
+                and any(cells[1:])
+            ):
                 self.summaries.append(self._place()[0])
                 continue
             try:
@@ -72,13 +77,15 @@ class Rows:
                     continue
             if remark:
                 raise self._faulty(*remark)
-            last = cells[0], self._reader.line_num, self._line
+            last = cells, self._reader.line_num, self._line
             yield row
-        # Totals come last, and in any language.
-        label, number, line = last
-        word = 0 not in layout.axes and not re.search(r"\d", label) and not _MISSING.fullmatch(label)
-        if _SUMMARY.fullmatch(label) if self._labelled else word:
-            raise self._faulty(layout.first_row + number, line, "may be a total and not a point")
+        if last and self._may_be_summary(last[0]):
+            raise self._faulty(layout.first_row + last[1], last[2], "may be a total and not a point")
+
+    def _may_be_summary(self, cells: list[str]) -> bool:
+        """For the last row: whether it has a summary's word or, in any language, lacks the others' id."""
+        numbered = not self._labelled and 0 not in self.layout.axes
+        return (numbered and not NUMBER.search(cells[0])) or any(map(_SUMMARY.fullmatch, cells))
 
     def _fitted(self, cells: list[str]) -> list:
         """A row of another length, padded or with its tail joined, if no number can have changed column."""

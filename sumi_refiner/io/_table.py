@@ -13,6 +13,7 @@ COMMENT = re.compile(r'[ \t"]*(?:#(?![A-Z/0]+[!?]|N/A)|//|%)')  # #DIV/0! is a s
 NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:[.,]\d+)*\.?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
 
 _COLMAP = "POINT3D_ID, X, Y, Z, R, G, B, ERROR, TRACK"
+_SETTING = re.compile(r"\D+[:=]\s")  # Points: 40
 _TWO_WORD_NAME = re.compile(r"(?i)(?<=\w\w) (?=(id|no|nr|number|name|field|stamp)\b)")
 
 
@@ -40,6 +41,10 @@ def find_layout(lines: list[str], columns: list[str] | None, *, pts: bool) -> La
     last = [line for line in body if line.strip(' \t\n",;|')][-20:]
     delimiter = max(";\t|, ", key=lambda mark: sum(len(_numbers(_cells(line, mark))) >= 3 for line in last))
     table = [_cells(line, delimiter) for line in body]
+    table = [
+        [] if _SETTING.match(line) and len(_numbers(cells)) < 2 else cells
+        for line, cells in zip(body, table, strict=True)
+    ]
     patterns = [_numbers(cells) for cells in table]
     # From the end, so that a title with numbers in it loses a tie with a row.
     common = Counter(pattern for pattern in reversed(patterns) if len(pattern) >= 3).most_common(1)
@@ -184,7 +189,8 @@ def _may_be_id(rows: list[list[str]], column: int) -> bool:
     # 5,041 cut at its decimal comma leaves 041, which is no coordinate.
     cut = any(re.fullmatch(r"0\d+", cell) for row in rows for cell in row[column + 1 : column + 6])
     x, y, z = (_whole(rows, column + step) for step in range(3))
-    return x and not (repeats and y and z and not cut)
+    time = re.match(r"1\d{9}\b", rows[0][column]) is not None  # in seconds since 1970
+    return time or (x and not (repeats and y and z and not cut))
 
 
 def _has_decimal_comma(cells: list[str]) -> bool:

@@ -74,6 +74,8 @@ def read(path: Path, columns: list[str] | None = None) -> Cloud:
         sample = list(islice(stream, _SAMPLE_LINES))
         if any("\0" in line for line in sample):
             raise ValueError("it is not text; check its extension")
+        if "".join(sample[:1]).lower().startswith("ncols"):
+            raise ValueError("it is a raster of heights, not a table of points; export it as XYZ")
         layout = find_layout(sample, columns, pts=suffix == ".pts")
         values, promised = _plain_numbers(path, sample, layout), layout.promised
         if values is None:
@@ -98,6 +100,8 @@ def read(path: Path, columns: list[str] | None = None) -> Cloud:
         first = 1 if suffix == ".pts" and len(others) in (1, 4, 7) else 0
         labels = ["intensity"] * first + conventional_names(extra[first:], labels[first:])
     points = np.stack([values[i] for i in layout.axes], axis=1)
+    if len(points) > 10 and points[-1].all() and np.allclose(points[-1], points[:-1].sum(axis=0), 1e-5, 0):
+        raise ValueError("its last row is the total of the others and not a point; delete it")
     header = None
     if layout.names:
         header = next((mark for mark in ("# ", "//") if sample[layout.first_row - 1].startswith(mark)), "")
