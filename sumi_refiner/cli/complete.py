@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -95,11 +94,7 @@ def complete(
         completions = pipeline.generate([scan for _, scan in batch], network, count=count, steps=steps)
         for (job, scan), generated in zip(batch, completions, strict=True):
             with progress.attempt():
-                result = (
-                    _alone(scan.measured, generated)
-                    if generated_only
-                    else scan.measured.with_generated(generated)
-                )
+                result = (_bare(scan.measured) if generated_only else scan.measured).with_generated(generated)
                 with results.writing(job.output, [job.source]):
                     notes = io.write_cloud(job.output, result)
                 _say_set_aside(job, scan)
@@ -119,10 +114,8 @@ def demo(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Complete a simulated depth scan of an armchair, and draw it."""
-    job, results = (
-        file_job(output.with_name(f"{output.stem}-scan.ply"), output, None),
-        Results(overwrite=overwrite),
-    )
+    job = file_job(output.with_name(f"{output.stem}-scan.ply"), output, None)
+    results = Results(overwrite=overwrite)
     pictures = [output.with_suffix(suffix) for suffix in view.LIBRARIES]
     for path in (job.source, output, *pictures):
         results.check(path, [])
@@ -166,11 +159,10 @@ def _batches(
         yield batch
 
 
-def _alone(measured: io.Cloud, generated: np.ndarray) -> io.Cloud:
-    """The (M, 3) generated points, with only what belongs to the scan's file as a whole."""
-    marks = np.ones(len(generated), dtype=bool)
-    return replace(
-        measured, points=generated, colours=None, triangles=None, generated=marks, fields={}, unread=()
+def _bare(cloud: io.Cloud) -> io.Cloud:
+    """No points, and only what belongs to the cloud's file as a whole."""
+    return io.Cloud(
+        cloud.points[:0], las_header=cloud.las_header, viewpoint=cloud.viewpoint, layout=cloud.layout
     )
 
 
@@ -197,7 +189,7 @@ def _say_set_aside(job: Job, scan: "Scan") -> None:
 
 
 def _say_written(output: Path, result: io.Cloud) -> None:
-    generated = np.count_nonzero(result.generated)  # type: ignore[arg-type]
+    generated = 0 if result.generated is None else np.count_nonzero(result.generated)
     measured = len(result.points) - generated
     first = f"{measured:,} measured points, then " if measured else ""
     say(f"wrote {output}: {first}{generated:,} generated points")

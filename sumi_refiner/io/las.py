@@ -78,10 +78,8 @@ def write(path: Path, cloud: Cloud) -> list[str]:
     data.X, data.Y, data.Z = np.rint((cloud.points - header.offsets) / header.scales).astype(np.int32).T
     for name, values in fields.items():
         dimension = header.point_format.dimension_by_name(name)
-        if (
-            dimension.scales is not None and dimension.dtype.base.kind != "f"
-        ):  # a blank may be out of its range
-            limits = np.iinfo(dimension.dtype.base)
+        if dimension.scales is not None and dimension.dtype.base.kind != "f":
+            limits = np.iinfo(dimension.dtype.base)  # a generated point's zero may lie outside
             steps = np.rint((values - dimension.offsets) / dimension.scales)
             data.points.array[name] = steps.clip(limits.min, limits.max)
         else:
@@ -97,11 +95,17 @@ def write(path: Path, cloud: Cloud) -> list[str]:
         lost.append("colours")
     if cloud.generated is not None:
         data.synthetic = cloud.generated
-    with path.open("wb+") as stream:
-        try:
-            data.write(stream, do_compress=path.suffix.lower() == ".laz")
-        except RuntimeError as error:  # lazrs wraps a failed write in its own error
-            raise OSError(str(error)) from error
+    compress = path.suffix.lower() == ".laz"
+    try:
+        # Scanners leave other bytes in the header's ASCII, and those go back as they came.
+        with laspy.open(path, "w", header=header, do_compress=compress, encoding_errors="ignore") as writer:
+            writer.write_points(data.points)
+            if header.evlrs:
+                writer.write_evlrs(header.evlrs)
+    except (laspy.LaspyException, UnicodeError) as error:
+        raise ValueError(f"the input's header cannot be written again ({error}); write a .ply") from error
+    except RuntimeError as error:  # lazrs wraps a failed write in its own error
+        raise OSError(str(error)) from error
     return not_kept(cloud, _HOLDS, lost)
 
 
@@ -124,6 +128,8 @@ def _header_for(cloud: Cloud) -> tuple[Any, dict[str, np.ndarray], list[str]]:
         # Version 1.2 is read everywhere, but has no extra dimensions.
         version, plain, coloured = ("1.4", 6, 7) if columns else ("1.2", 0, 2)
         header = laspy.LasHeader(point_format=plain if cloud.colours is None else coloured, version=version)
+    if header.version.minor < 2:  # laspy does not write 1.0
+        header.version = laspy.header.Version(1, 2)
     for name, values in columns.items():
         standard = {dimension.name: dimension for dimension in header.point_format.standard_dimensions}
         dimension = standard.get(name.lower().removeprefix("scalar_"))  # CloudCompare's prefix
@@ -155,13 +161,10 @@ def _fits(dimension: Any, values: np.ndarray) -> bool:
 
 
 def _check_point_count(header: Any, file_size: int) -> None:
-    later = [
-        header.start_of_first_evlr if header.number_of_evlrs else 0,
-        header.start_of_waveform_data_packet_record,
-    ]
-    end = min(
-        start for start in [*later, file_size] if start >= header.offset_to_point_data or start == file_size
-    )
+    """The points of an uncompressed file end where its later records start."""
+    waveforms = header.start_of_waveform_data_packet_record
+    later = [header.start_of_first_evlr * bool(header.number_of_evlrs), waveforms]
+    end = min([file_size, *(start for start in later if start >= header.offset_to_point_data)])
     held = (end - header.offset_to_point_data) // header.point_format.size
     check_whole(header.point_count, held)
     if held > header.point_count and (end - header.offset_to_point_data) % header.point_format.size == 0:

@@ -128,6 +128,15 @@ def test_las_keeps_every_dimension_and_record(tmp_path, version, point_format):
     assert "the coordinate system" in completed(tmp_path / "a.las", tmp_path / "b.ply")[0]
 
 
+def test_an_old_las_file_with_accents_in_its_header_is_written_again(tmp_path):
+    io.write_points(tmp_path / "a.las", POINTS)
+    data = (tmp_path / "a.las").read_bytes()
+    assert (
+        completed(saved(tmp_path, "a.las", data[:25] + b"\0S\xe4ule" + data[31:]), tmp_path / "b.las") == []
+    )
+    assert (tmp_path / "b.las").read_bytes()[25:31] == b"\2S\xe4ule"
+
+
 def test_a_new_las_file_counts_returns_from_one_and_a_short_count_is_refused(tmp_path):
     io.write_points(tmp_path / "a.las", POINTS)
     assert laspy.read(tmp_path / "a.las").header.number_of_points_by_return[0] == 40
