@@ -6,13 +6,14 @@ from typing import Any
 import typer
 
 from sumi_refiner import __version__
-from sumi_refiner.cli import complete, launch, train
+from sumi_refiner.cli import complete, launch, refine, train
 from sumi_refiner.cli.messages import EXPECTED_ERRORS, report, say
 
 # typer does not export the class, and takes it from click or from its own copy, depending on its version.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(refine.refine)
 app.command()(complete.complete)
 app.command()(complete.demo)
 app.command()(train.train)
@@ -24,7 +25,7 @@ app.command(context_settings=launch.CONTEXT_SETTINGS)(launch.launch)
 def _overview(
     context: typer.Context, version: bool = typer.Option(False, "--version", help="Print the version.")
 ) -> None:
-    """Complete partial point clouds with SUMI, and train it on your own shapes."""
+    """Refine and complete point clouds with SUMI, and train it on your own shapes."""
     if version or context.invoked_subcommand is None:
         typer.echo(f"sumi-refiner {__version__}" if version else context.get_help())
         raise typer.Exit
