@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sumi_refiner._atomic import atomic_path
 from sumi_refiner.geometry.axes import Up, camera_axes, upright
 from sumi_refiner.geometry.box import Box
-from sumi_refiner.io import as_points, atomic_path
+from sumi_refiner.io import as_points
 from sumi_refiner.io.cloud import GENERATED_COLOUR
 
 if TYPE_CHECKING:

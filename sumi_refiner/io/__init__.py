@@ -22,8 +22,6 @@ __all__ = [
     "WRITE_SUFFIXES",
     "Cloud",
     "as_points",
-    "atomic_path",
-    "default_up",
     "read_cloud",
     "read_mesh",
     "read_points",
