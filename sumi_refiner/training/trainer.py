@@ -79,8 +79,8 @@ def train(
     learner = Learner(trainee_for(model, data.val.has_predictions), record.settings, accelerator)
     provenance = _provenance(model, data, folder)
     held_out = unseen_rows(data.val, [provenance])
-    rows = held_out or range(len(data.val))  # Something has to choose the best model.
-    rows = [rows[place] for place in limited(len(rows), record.settings.val_samples)]
+    usable = held_out or range(len(data.val))  # Something has to choose the best model.
+    rows = [usable[place] for place in limited(len(usable), record.settings.val_samples)]
     loop = _Loop(learner, data, Selection(data.val, rows, "val"), folder, record.settings, accelerator)
     accelerator.wait_for_everyone()  # Every process has seen the folder as it was.
 
@@ -101,7 +101,7 @@ def train(
             loop.monitor = stack.enter_context(closing(monitor))
             start = record.settings.start_from
             monitor.say(
-                f"{data.protocol.name}: {len(data.train):,} samples, and {len(held_out) or len(data.val):,} to validate on. "
+                f"{data.protocol.name}: {len(data.train):,} samples, and {len(usable):,} to validate on. "
                 f"Preset {record.preset}{f', starting from {start!r}' if start else ''}; "
                 f"{accelerator.num_processes} x {accelerator.device.type}"
             )
