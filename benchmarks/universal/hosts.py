@@ -27,6 +27,8 @@ from sumi_refiner.training import train
 
 TARGET_POINTS = 8192
 STAGES = ("early", "late")
+# The refiner never trains on these.
+HELD_OUT = ("TopNet", "narrow")
 
 
 def narrowed(model: nn.Module, widths: Callable[[int], int]) -> nn.Module:
