@@ -6,12 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sumi_refiner.model import SUMICompletion
     from sumi_refiner.pipeline import complete
+    from sumi_refiner.pipeline.refinement import refine
     from sumi_refiner.refiner import SUMIRefiner
 
 __version__ = "0.1.0"
-__all__ = ["SUMICompletion", "SUMIRefiner", "complete"]
+__all__ = ["SUMICompletion", "SUMIRefiner", "complete", "refine"]
 
-_HOMES = {"SUMICompletion": "model", "SUMIRefiner": "refiner", "complete": "pipeline"}
+_HOMES = {
+    "SUMICompletion": "model",
+    "SUMIRefiner": "refiner",
+    "complete": "pipeline",
+    "refine": "pipeline.refinement",
+}
 _SUBMODULES = ("adapters", "io", "metrics", "ops", "view")
 
 

@@ -13,9 +13,9 @@ def check_count(name: str, value: object, low: int = 1, high: int | None = None)
         raise ValueError(f"{name} must be a whole number {allowed}, got {value!r}")
 
 
-def check_multiple(name: str, value: int, unit: int, unit_name: str = "") -> None:
-    """Require a positive multiple of `unit`."""
-    check_count(name, value)
+def check_multiple(name: str, value: int, unit: int, unit_name: str = "", *, high: int) -> None:
+    """Require a positive multiple of `unit`, up to `high`."""
+    check_count(name, value, high=high)
     if value % unit:
         raise ValueError(
             f"{name} must be a multiple of {f'{unit_name} ({unit})' if unit_name else unit}, got {value}"

@@ -1,58 +1,138 @@
-"""Noising and the reverse loop, as a diffusers `DDPMScheduler` decides them."""
+"""The reverse loop, which a diffusers scheduler steps."""
 
 import copy
 import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-try:
-    from diffusers import DDPMScheduler
-    from diffusers.utils.torch_utils import randn_tensor
-except (AttributeError, RuntimeError) as error:
-    raise ImportError(
-        f"diffusers does not load beside torch {torch.__version__} ({error}). "
-        "With torch 2.4 or 2.5, run: pip install 'diffusers<0.41'"
-    ) from error
+from sumi_refiner.schedulers import SEVERITIES, Scheduler, randn_tensor, started
 
 Generators = torch.Generator | list[torch.Generator]
-Plan = tuple[tuple[float, float, float, float], ...]
-# The noise-to-signal ratio at the noisy end of the light schedule, whatever its length.
-LIGHT_NOISE = 0.05
+State = TypeVar("State")
 
 
-class HasPoints(Protocol):
-    @property
-    def points(self) -> Tensor: ...
+class Sampler(NamedTuple):
+    """How one call of a refiner samples. With no `generator`, training draws from the global one."""
+
+    scheduler: Scheduler | None
+    steps: int
+    generator: Generators | None = None
+    training: bool = False
+    after_step: Callable[[Any], None] | None = None
+
+    def noise(self, count: int, like: Tensor) -> Tensor:
+        """(count, B, M, 3) Gaussian noise for clouds `like` (B, M, 3)."""
+        if self.generator is None and not self.training:
+            return fixed_noise(count, like)
+        shape = (len(like), count, *like.shape[1:])
+        return randn_tensor(shape, self.generator, like.device, like.dtype).transpose(0, 1)
+
+    def reverse(
+        self,
+        step: Callable[[State, Tensor | None, Tensor | None], tuple[Tensor, State]],
+        state: State,
+        start: Tensor,
+        *,
+        from_pure_noise: bool = False,
+        severity: Tensor | None = None,
+    ) -> State:
+        """Run the reverse process, and return the state after its last step.
+
+        Args:
+            step: maps the state, x_t (B, M, 3) and t / T (B,) to x0 and the next state. With no scheduler
+                it is called once, with None for both.
+            start: (B, M, 3), noised to make the first x_t. If `from_pure_noise`, only its shape counts.
+            severity: (B,) whole numbers below `SEVERITIES`, which start each cloud at a timestep of its own.
+                The highest, which is the default, starts at T - 1.
+        """
+        if self.scheduler is None:
+            return self.reported(step(state, None, None)[1])
+        noise = self.noise(self.steps, start)
+        # Tracing and capture can follow neither the scheduler's branches nor a timestep read from a tensor.
+        traced = torch.compiler.is_compiling() or (start.is_cuda and torch.cuda.is_current_stream_capturing())
+        chain = (PlannedChain if traced else SchedulerChain)(self.scheduler, self.steps, severity, start)
+
+        x_t = noise[0] if from_pure_noise else chain.add_noise(start, noise[0])
+        for index in range(self.steps):
+            x_0, state = step(state, x_t, chain.time(index))
+            self.reported(state)
+            if index + 1 < self.steps:
+                x_t = chain.step(index, x_0, x_t, noise[index + 1])
+        return state
+
+    def reported(self, state: State) -> State:
+        """Show `state` to the caller's callback, and return it."""
+        if self.after_step is not None:
+            self.after_step(state)
+        return state
 
 
-PredictionT = TypeVar("PredictionT", bound=HasPoints)
+class SchedulerChain:
+    """The scheduler's own calls for one run of the loop, on clouds `like` (B, M, 3)."""
+
+    def __init__(self, scheduler: Scheduler, steps: int, severity: Tensor | None, like: Tensor) -> None:
+        # `step` takes one timestep, so clouds that start at different ones are stepped one by one.
+        severities = [SEVERITIES - 1] if severity is None else severity.tolist()
+        self._runs = [started(scheduler, steps, each) for each in severities]
+        self._total, self._like = scheduler.config["num_train_timesteps"], like
+
+    def time(self, index: int) -> Tensor:
+        """t / T (B,) at step `index`."""
+        times = [self._like.new_full((1,), timesteps[index] / self._total) for _, timesteps in self._runs]
+        return torch.cat(times).expand(len(self._like))
+
+    def add_noise(self, x_0: Tensor, noise: Tensor) -> Tensor:
+        return torch.cat(
+            [
+                add_noise(scheduler, clean, draw, torch.tensor(timesteps[:1]))
+                for (scheduler, timesteps), clean, draw in self._shares(x_0, noise)
+            ]
+        )
+
+    def step(self, index: int, x_0: Tensor, x_t: Tensor, noise: Tensor) -> Tensor:
+        stepped = []
+        for (scheduler, timesteps), predicted, sample, draw in self._shares(x_0, x_t, noise):
+            with _GivenNoise(draw):
+                stepped.append(scheduler.step(predicted, timesteps[index], sample).prev_sample)
+        return torch.cat(stepped)
+
+    def _shares(self, *clouds: Tensor) -> Any:
+        return zip(self._runs, *(cloud.chunk(len(self._runs)) for cloud in clouds), strict=True)
 
 
-def make_scheduler(num_train_timesteps: int, *, light: bool) -> DDPMScheduler:
-    """A schedule that ends in pure noise or, if `light`, in a little."""
-    # Equal betas: smaller ones at the clean end would be lost in the scheduler's float32 tables.
-    beta = math.log1p(LIGHT_NOISE**2) / num_train_timesteps
-    options = {"beta_start": beta, "beta_end": beta} if light else {"beta_schedule": "squaredcos_cap_v2"}
-    return DDPMScheduler(num_train_timesteps, prediction_type="sample", clip_sample=False, **options)
+class PlannedChain:
+    """`SchedulerChain` as sums with fixed weights. Every supported scheduler is linear, so they are equal."""
+
+    def __init__(self, scheduler: Scheduler, steps: int, severity: Tensor | None, like: Tensor) -> None:
+        self._plans = _plans(scheduler, steps, severity is not None)
+        self._severity, self._like = severity, like
+
+    def time(self, index: int) -> Tensor:
+        return self._weight(index, 0)[:, 0, 0].expand(len(self._like))
+
+    def add_noise(self, x_0: Tensor, noise: Tensor) -> Tensor:
+        return self._weight(0, 1) * x_0 + self._weight(0, 3) * noise
+
+    def step(self, index: int, x_0: Tensor, x_t: Tensor, noise: Tensor) -> Tensor:
+        of_x_0, of_x_t, of_noise = (self._weight(index + 1, column) for column in (1, 2, 3))
+        return of_x_0 * x_0 + of_x_t * x_t + of_noise * noise
+
+    def _weight(self, index: int, column: int) -> Tensor:
+        """(B or 1, 1, 1). It is filled in on the device, since a graph cannot hold a copy from the host."""
+        weights = torch.stack([self._like.new_full((1, 1), plan[index][column]) for plan in self._plans])
+        return weights if self._severity is None else weights[self._severity]
 
 
-def timesteps(num_train_timesteps: int, count: int) -> list[int]:
-    """Exactly `count` distinct timesteps, from the noisiest down to 0.
-
-    None of the scheduler's own spacings does that for every count.
-    """
-    last = num_train_timesteps - 1
-    return [last - step * last // max(count - 1, 1) for step in range(count)]
-
-
-def draw_noise(count: int, like: Tensor, generator: Generators | None) -> Tensor:
-    """(count, B, M, 3) Gaussian noise for clouds `like` (B, M, 3), from one generator or one a cloud."""
-    shape = (len(like), count, *like.shape[1:])
-    return randn_tensor(shape, generator, like.device, like.dtype).transpose(0, 1)
+def add_noise(scheduler: Scheduler, x_0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    """x_t (B, M, 3) for timesteps `t`, (B,) or (1,)."""
+    # The scheduler moves its own tables to the data's device, and DataParallel's replicas share it.
+    return copy.copy(scheduler).add_noise(x_0, noise, t)
 
 
 def fixed_noise(count: int, like: Tensor) -> Tensor:
@@ -69,62 +149,38 @@ def fixed_noise(count: int, like: Tensor) -> Tensor:
     return noise.view(count, 1, -1, 3).expand(-1, len(like), -1, -1)
 
 
-def add_noise(scheduler: DDPMScheduler, clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-    """x_t (B, M, 3) for one timestep a cloud, `t` (B,)."""
-    # The scheduler moves its own tables to the data's device, and DataParallel's replicas share it.
-    return copy.copy(scheduler).add_noise(clean, noise, t)
+class _GivenNoise(TorchFunctionMode):
+    """Answers this thread's `torch.randn` with `noise`: DDPM's `step` cannot be handed any."""
+
+    def __init__(self, noise: Tensor) -> None:
+        super().__init__()
+        self.noise = noise
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.noise if function is torch.randn else function(*args, **(kwargs or {}))
 
 
-def reverse_loop(
-    scheduler: DDPMScheduler,
-    denoise: Callable[[Tensor, Tensor], PredictionT],
-    noise: Tensor,
-    start: Tensor | None = None,
-) -> PredictionT:
-    """Run one reverse step for each of the (steps, B, M, 3) `noise` draws, and return the last prediction.
-
-    Args:
-        denoise: maps x_t (B, M, 3) and t / T (B,) to a prediction of the clean cloud.
-        start: the (B, M, 3) cloud to noise for the first step. Without it the loop starts from pure noise.
-    """
-    plan = _plan(scheduler, len(noise))
-    x_t = noise[0]
-    for step, (time, clean_weight, sample_weight, noise_weight) in enumerate(plan):
-        if step or start is not None:
-            x_t = clean_weight * start.detach() + sample_weight * x_t + noise_weight * noise[step]  # type: ignore[union-attr]
-        prediction = denoise(x_t, x_t.new_full((len(x_t),), time))
-        start = prediction.points
-    return prediction
+# For each step: t / T, and the weights of x0, the previous x_t and fresh noise that make its x_t.
+Plan = Sequence[Sequence[float]]
 
 
 # Older compilers cannot treat a scheduler as a constant, so there the graph breaks around this function.
 @torch.compiler.assume_constant_result if torch.__version__ >= "2.13" else torch.compiler.disable
-def _plan(scheduler: DDPMScheduler, steps: int) -> Plan:
-    """For each step, t / T and the weights of x0, the previous x_t and fresh noise that make its x_t.
+def _plans(scheduler: Scheduler, steps: int, by_severity: bool) -> tuple[Plan, ...]:
+    def look_up() -> tuple[Plan, ...]:
+        # A user may change the scheduler in place, so all that it goes by is part of the cache's key.
+        key = scheduler.step, scheduler.add_noise, str(scheduler.config), *scheduler.alphas_cumprod.tolist()
+        severities = range(SEVERITIES) if by_severity else [SEVERITIES - 1]
+        return tuple(_plan(scheduler, steps, severity, key) for severity in severities)
 
-    The loop then runs on plain numbers: no device is waited for, and a CUDA graph can hold it.
-    """
-    # A user may change the scheduler in place, so all that it goes by is part of the cache's key.
-    state = scheduler.step, scheduler.add_noise, str(scheduler.config), *scheduler.alphas_cumprod.tolist()
-    return _probed_plan(scheduler, steps, state)
+    with ThreadPoolExecutor(1) as other_thread:  # While exporting, this one's tensors have no values.
+        return other_thread.submit(look_up).result()
 
 
-@functools.lru_cache(maxsize=16)
-def _probed_plan(scheduler: DDPMScheduler, steps: int, state: Hashable) -> Plan:
-    """The scheduler's `step` is linear in x0, x_t and the noise, so unit vectors read its weights off."""
-    scheduler = copy.copy(scheduler)  # `set_timesteps` changes it, and concurrent calls share it.
-    total = scheduler.config["num_train_timesteps"]
-    times = timesteps(total, steps)
-    scheduler.set_timesteps(timesteps=times)
-    with torch.device("cpu"):
-        clean, sample, third = torch.eye(3, dtype=torch.float64)
-        signal, _, spread = scheduler.add_noise(clean, third, torch.tensor(times[:1])).tolist()
-        weights = [(signal, 0.0, spread)]
-        drawn = torch.randn(3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-        for t in times[:-1]:
-            stepped = scheduler.step(
-                clean[None], t, sample[None], torch.Generator().manual_seed(0)
-            ).prev_sample[0]
-            deviation = stepped[2] / drawn[2]
-            weights.append((*(stepped - deviation * drawn)[:2].tolist(), deviation.item()))
-    return tuple((t / total, *row) for t, row in zip(times, weights, strict=True))
+@functools.lru_cache(maxsize=8 * SEVERITIES)
+def _plan(scheduler: Scheduler, steps: int, severity: int, key: Hashable) -> Plan:
+    """Step unit vectors in place of x0, x_t and the noise, and the result is their weights."""
+    x_0, x_t, noise = torch.eye(3, dtype=torch.float64, device="cpu")[:, None]
+    chain = SchedulerChain(scheduler, steps, torch.tensor([severity], device="cpu"), x_0)
+    weights = [chain.add_noise(x_0, noise), *(chain.step(n, x_0, x_t, noise) for n in range(steps - 1))]
+    return tuple((chain.time(n).item(), *row[0].tolist()) for n, row in enumerate(weights))

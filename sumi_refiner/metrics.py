@@ -1,22 +1,22 @@
 """Chamfer distance and F-score, in the conventions of the point cloud completion benchmarks.
 
 Each takes a (B, N, 3) prediction and a (B, M, 3) target, as tensors with optional (B,) lengths or as
-pytorch3d `Pointclouds`, and returns one unscaled score a cloud, (B,). A cloud that is empty or has a
+pytorch3d `Pointclouds`, and returns one unscaled score per cloud, (B,). A cloud that is empty or has a
 non-finite coordinate never gets a finite score.
 """
 
 import torch
 from torch import Tensor
 
-from sumi_refiner.ops.clouds import Batch, Cloud, checked_pair, real_rows
+from sumi_refiner.ops.clouds import AnyClouds, Batch, checked_pair, real_rows
 from sumi_refiner.ops.neighbours import distances_both_ways
 
 _NAMES = ("prediction", "target")
 
 
 def chamfer_l1(
-    prediction: Cloud,
-    target: Cloud,
+    prediction: AnyClouds,
+    target: AnyClouds,
     *,
     prediction_lengths: Tensor | None = None,
     target_lengths: Tensor | None = None,
@@ -29,8 +29,8 @@ def chamfer_l1(
 
 
 def chamfer_l2(
-    prediction: Cloud,
-    target: Cloud,
+    prediction: AnyClouds,
+    target: AnyClouds,
     *,
     prediction_lengths: Tensor | None = None,
     target_lengths: Tensor | None = None,
@@ -43,8 +43,8 @@ def chamfer_l2(
 
 
 def f_score(
-    prediction: Cloud,
-    target: Cloud,
+    prediction: AnyClouds,
+    target: AnyClouds,
     threshold: float = 0.01,
     *,
     prediction_lengths: Tensor | None = None,

@@ -1,7 +1,7 @@
 """The paper's whole network: LSTNet, SUMI and a light upsampler."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from einops import rearrange
@@ -16,9 +16,13 @@ from sumi_refiner.geometry.surface import measure_surface
 from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.nn.lstnet import IMAGES, LSTNet
 from sumi_refiner.nn.upsampler import Upsampler
-from sumi_refiner.refiner import SUMIRefiner
+from sumi_refiner.refiner import MOST_CHANNELS, SUMIRefiner
+from sumi_refiner.schedulers import Scheduler
+from sumi_refiner.variants import VARIANTS
+from sumi_refiner.variants.upsampling import Upsampling
 
 SYMMETRY_WIDTH = 64
+MOST_COARSE_POINTS, MOST_POINTS, MOST_LAYERS = 2**14, 2**21, 256
 
 
 class Completion(NamedTuple):
@@ -37,7 +41,7 @@ class SUMICompletion(Pretrained):
         frame: "data" trusts the clouds to be posed and scaled as in training, as a benchmark's are. "scan"
             finds position, size, heading and tilt from each scan, which needs only y to be roughly up.
         width, depth: of LSTNet's Transformer; the width is a multiple of 8.
-        variant, refiner_width, num_train_timesteps, num_inference_steps: as for `SUMIRefiner`.
+        variant, refiner_width, num_train_timesteps, num_inference_steps, scheduler: as for `SUMIRefiner`.
     """
 
     KIND = "SUMICompletion"
@@ -53,48 +57,55 @@ class SUMICompletion(Pretrained):
         width: int | None = None,
         refiner_width: int | None = None,
         depth: int | None = None,
-        num_train_timesteps: int = 200,
+        num_train_timesteps: int | None = None,
         num_inference_steps: int | None = None,
+        scheduler: Scheduler | dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         width, depth = 256 if width is None else width, 6 if depth is None else depth
-        check_multiple("coarse_points", coarse_points, IMAGES + 1)
-        check_multiple("fine_points", fine_points, coarse_points, "coarse_points")
-        check_multiple("dense_points", dense_points, fine_points, "fine_points")
+        check_multiple("coarse_points", coarse_points, IMAGES + 1, high=MOST_COARSE_POINTS)
+        check_multiple("fine_points", fine_points, coarse_points, "coarse_points", high=MOST_POINTS)
+        check_multiple("dense_points", dense_points, fine_points, "fine_points", high=MOST_POINTS)
         check_choice("frame", frame, ("data", "scan"))
-        check_multiple("width", width, 8)
-        check_count("depth", depth)
+        check_choice("variant", variant, tuple(name for name, design in VARIANTS.items() if design.UPSAMPLES))
+        check_multiple("width", width, 8, high=MOST_CHANNELS)
+        check_count("depth", depth, high=MOST_LAYERS)
 
-        local = variant == "local"
+        by_point = VARIANTS[variant].READS_COARSE_FEATURES
         self.coarse = LSTNet(coarse_points // (IMAGES + 1), width, depth, SYMMETRY_WIDTH)
-        self.point_features = nn.Linear(width, (IMAGES + 1) * SYMMETRY_WIDTH) if local else None
+        self.point_features = nn.Linear(width, (IMAGES + 1) * SYMMETRY_WIDTH) if by_point else None
         self.fine = SUMIRefiner(
             width,
             SYMMETRY_WIDTH,
             fine_points // coarse_points,
             variant=variant,
-            coarse_dim=SYMMETRY_WIDTH if local else None,
+            coarse_dim=SYMMETRY_WIDTH if by_point else None,
             width=refiner_width,
             num_train_timesteps=num_train_timesteps,
             num_inference_steps=num_inference_steps,
+            scheduler=scheduler,
         )
-        children, denoiser = dense_points // fine_points, self.fine.denoiser
+        children, denoiser = dense_points // fine_points, cast(Upsampling, self.fine.denoiser)
         # Children that start apart each get a gradient of their own from the first step.
         self.child_offsets = nn.Parameter(torch.randn(children, 3) * denoiser.RADIUS / 40)
-        self.upsampler = Upsampler(self.fine.config["width"], children, denoiser.PLANES)
+        self.upsampler = Upsampler(self.fine.sizes.width, children, denoiser.TANGENT_PLANES)
 
-        self.config = {
+        self.frame = frame
+        self._sizes = {
             "coarse_points": coarse_points,
             "fine_points": fine_points,
             "dense_points": dense_points,
-            "variant": variant,
-            "frame": frame,
             "width": width,
-            "refiner_width": self.fine.config["width"],
             "depth": depth,
-            "num_train_timesteps": num_train_timesteps,
-            "num_inference_steps": self.fine.config["num_inference_steps"],
         }
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON, with the refiner's settings as they are now."""
+        fine = self.fine.config
+        shared = ("variant", "num_train_timesteps", "num_inference_steps", "scheduler")
+        own = {"frame": self.frame, "refiner_width": fine["width"]}
+        return self._sizes | own | {name: fine[name] for name in shared}
 
     def forward(
         self,
@@ -103,18 +114,19 @@ class SUMICompletion(Pretrained):
         target: Tensor | None = None,
         num_inference_steps: int | None = None,
         generator: Generators | None = None,
+        callback: Callable[[Tensor], None] | None = None,
     ) -> Completion:
         """Complete `partial`, (B, N, 3) or `Pointclouds`, in its own frame. (0, 0, 0) rows are padding.
 
-        The other arguments are those of `SUMIRefiner.forward`.
+        The other arguments are those of `SUMIRefiner.forward`. `callback` gets each step's fine cloud.
         """
         partial, lengths = ops.as_padded(partial)
         check_rows("partial", partial, "B", "N", 3)
         surface = measure_surface(partial, lengths)
-        frame = scan_frame(surface) if self.config["frame"] == "scan" else None
+        frame = scan_frame(surface) if self.frame == "scan" else None
         if frame is not None:
             surface = frame.enter_surface(surface)
-            if target is not None and self.training and self.fine.variant == "paper":
+            if target is not None and self.training and self.fine.denoiser.TRAINS_ON_TARGET:
                 target = frame.enter(target)
 
         coarse = self.coarse(surface)
@@ -123,7 +135,7 @@ class SUMICompletion(Pretrained):
             point_features = rearrange(
                 self.point_features(coarse.keypoint_features), "b k (n c) -> b (n k) c", n=IMAGES + 1
             )
-        fine = self.fine.refine(
+        fine = self.fine(
             coarse.points,
             coarse.keypoint_features,
             coarse.symmetry_features,
@@ -132,10 +144,14 @@ class SUMICompletion(Pretrained):
             partial=surface,
             num_inference_steps=num_inference_steps,
             generator=generator,
+            callback=callback
+            if callback is None or frame is None
+            else lambda fine: callback(frame.leave(fine)),
+            details=True,
         )
         offsets = self.child_offsets.to(fine.points.dtype).expand(*fine.points.shape[:2], -1, -1)
-        offsets = offsets + self.upsampler(fine.prediction, offsets)
-        dense = (fine.points[:, :, None] + offsets * fine.frame.scale[..., None]).flatten(1, 2)
+        offsets = offsets + self.upsampler(fine.state.prediction, offsets)
+        dense = (fine.points[:, :, None] + offsets * fine.state.layout.frame.scale[..., None]).flatten(1, 2)
 
         levels = coarse.points, fine.points, dense
         return Completion(*(levels if frame is None else map(frame.leave, levels)))

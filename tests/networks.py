@@ -4,7 +4,8 @@ import torch
 
 from sumi_refiner import SUMICompletion, SUMIRefiner
 
-VARIANTS = ["local", "paper"]
+UPSAMPLING = ["local", "paper"]
+VARIANTS = [*UPSAMPLING, "universal"]
 
 
 def disturbed(module):
@@ -37,6 +38,16 @@ def random_cloud(count, seed=0, batch=2, channels=3):
 def host_tensors(batch=2):
     """Coarse points, F_k and F_s."""
     return random_cloud(24, 0, batch), random_cloud(7, 1, batch, 6), random_cloud(9, 2, batch, 5)
+
+
+def refiner_inputs(batch=2):
+    """Coarse points of an ellipsoid, F_k, F_s and a scan."""
+    coarse, scan = (
+        torch.nn.functional.normalize(random_cloud(count, count, batch), dim=2)
+        * torch.tensor([0.5, 0.3, 0.15])
+        for count in (48, 60)
+    )
+    return coarse, *host_tensors(batch)[1:], scan
 
 
 def box_corner(count=900, size=(1.0, 0.6, 0.4), seed=0):

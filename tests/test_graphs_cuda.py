@@ -4,7 +4,7 @@ import torch
 from sumi_refiner.graphs import capture
 from sumi_refiner.metrics import chamfer_l1
 from tests.networks import (
-    VARIANTS,
+    UPSAMPLING,
     box_corner,
     disturbed,
     host_tensors,
@@ -24,7 +24,7 @@ def test_what_cannot_be_captured_is_refused():
 
 
 @needs_cuda
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", UPSAMPLING)
 def test_the_card_agrees_with_the_cpu_and_a_replay_with_both(variant):
     model, scan = disturbed(small_model(variant, frame="scan", num_inference_steps=5)).eval(), box_corner()
     on_cpu = model(scan).dense
@@ -47,7 +47,7 @@ def test_keyword_tensors_are_replayed_under_autocast():
 
 
 @needs_cuda
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", UPSAMPLING)
 def test_a_mixed_precision_training_step(variant):
     model, target = disturbed(small_model(variant)).cuda(), box_corner().cuda()
     with torch.autocast("cuda", torch.bfloat16):

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sumi_refiner import SUMICompletion, diffusion
 from sumi_refiner.metrics import chamfer_l1
-from tests.networks import VARIANTS, box_corner, disturbed, random_cloud, small_model, turned
+from tests.networks import UPSAMPLING, box_corner, disturbed, random_cloud, small_model, turned
 
 
 def test_the_defaults_are_the_papers_size():
@@ -18,7 +18,7 @@ def test_the_loss_is_equation_6():
     assert SUMICompletion.loss(clouds, torch.zeros(2, 5, 3)) == 1 + 2 + 4
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", UPSAMPLING)
 @pytest.mark.parametrize("frame", ["data", "scan"])
 @pytest.mark.parametrize("count", [1, 5, 3000])
 def test_any_number_of_points_trains_every_weight(variant, frame, count):
@@ -29,7 +29,7 @@ def test_any_number_of_points_trains_every_weight(variant, frame, count):
         assert weight.grad.isfinite().all(), name
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", UPSAMPLING)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_step_under_autocast_has_nearly_the_float32_loss(variant, dtype):
     model, target, losses = disturbed(small_model(variant, frame="scan")), box_corner(200), []
@@ -48,12 +48,13 @@ def test_in_the_scan_frame_the_answer_follows_the_scans_pose():
     assert chamfer_l1((moved - 3) / 8 @ pose.T, model(scan).dense) < 1e-3
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", UPSAMPLING)
 def test_no_value_is_read_back_from_the_device(variant, monkeypatch):
     """What a CUDA graph needs. Only the scheduler's tables are read, and they stay on the CPU."""
     model, operations = small_model(variant, frame="scan").eval(), set()
-    plan = diffusion._plan(model.fine.scheduler, 2)
-    monkeypatch.setattr(diffusion, "_plan", lambda *_: plan)
+    plans = diffusion._plans(model.fine.scheduler, 2, False)
+    monkeypatch.setattr(diffusion, "_plans", lambda *_: plans)
+    monkeypatch.setattr(diffusion, "SchedulerChain", diffusion.PlannedChain)
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -71,3 +72,18 @@ def test_no_value_is_read_back_from_the_device(variant, monkeypatch):
 def test_a_wrong_setting_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         SUMICompletion(**options)
+
+
+def test_hooks_on_the_refiner_fire_and_the_callback_gets_the_callers_frame():
+    model, calls, seen = disturbed(small_model(frame="scan")).eval(), [], []
+    model.fine.register_forward_hook(lambda *_: calls.append(1))
+    result = model(random_cloud(50) * 7 + 3, callback=seen.append)
+    assert (len(calls), len(seen)) == (1, 2)
+    assert torch.equal(seen[-1], result.fine)
+
+
+@pytest.mark.parametrize("variant", UPSAMPLING)
+def test_it_exports_with_default_arguments(variant):
+    model = disturbed(small_model(variant)).eval()
+    exported = torch.export.export(model, (random_cloud(50),)).module()
+    torch.testing.assert_close(exported(random_cloud(50, 1))[-1], model(random_cloud(50, 1)).dense)

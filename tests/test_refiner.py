@@ -9,12 +9,27 @@ from diffusers import DDPMScheduler
 
 from sumi_refiner import SUMIRefiner
 from sumi_refiner.metrics import chamfer_l1
-from tests.networks import VARIANTS, box_corner, disturbed, host_tensors, random_cloud, small_refiner
+from tests.networks import (
+    UPSAMPLING,
+    VARIANTS,
+    box_corner,
+    disturbed,
+    host_tensors,
+    random_cloud,
+    refiner_inputs,
+    small_refiner,
+)
 
-both_variants = pytest.mark.parametrize("variant", VARIANTS)
+every_variant = pytest.mark.parametrize("variant", VARIANTS)
+upsampling_variants = pytest.mark.parametrize("variant", UPSAMPLING)
 
 
-@both_variants
+def call(refiner, inputs, **options):
+    """Call with `refiner_inputs`."""
+    return refiner(*inputs[:-1], partial=inputs[-1], **options)
+
+
+@upsampling_variants
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("group_size", [1, 2])
 def test_a_new_refiner_returns_initial_and_passes_its_gradient_back(variant, training, group_size):
@@ -26,7 +41,7 @@ def test_a_new_refiner_returns_initial_and_passes_its_gradient_back(variant, tra
     assert torch.equal(initial.grad, torch.ones_like(initial))
 
 
-@both_variants
+@upsampling_variants
 def test_children_are_adjacent_rows_and_the_scheduler_is_real(variant):
     refiner, (coarse, *features) = small_refiner(variant, up_factor=3), host_tensors()
     assert torch.equal(refiner(coarse, *features), coarse.repeat_interleave(3, dim=1))
@@ -35,7 +50,7 @@ def test_children_are_adjacent_rows_and_the_scheduler_is_real(variant):
     assert not refiner.scheduler.config.clip_sample
 
 
-@both_variants
+@upsampling_variants
 @pytest.mark.parametrize("total", [0, 200])
 @pytest.mark.parametrize("has_features", [False, True])
 def test_every_weight_gets_a_gradient_whatever_is_given(variant, total, has_features):
@@ -56,7 +71,7 @@ def test_every_weight_gets_a_gradient_whatever_is_given(variant, total, has_feat
                 assert weight.grad.any(), name
 
 
-@both_variants
+@upsampling_variants
 @pytest.mark.parametrize("sees_target", [False, True])
 def test_it_learns(variant, sees_target):
     target = box_corner(300)
@@ -72,11 +87,11 @@ def test_it_learns(variant, sees_target):
     assert chamfer_l1(refiner.eval()(coarse), target) < 0.6 * before
 
 
-@both_variants
+@every_variant
 def test_eval_never_reads_the_target(variant):
     refiner = disturbed(small_refiner(variant)).eval()
     poisoned = torch.full((2, 48, 3), torch.nan)
-    assert torch.equal(refiner(*host_tensors(), target=poisoned), refiner(*host_tensors()))
+    assert torch.equal(call(refiner, refiner_inputs(), target=poisoned), call(refiner, refiner_inputs()))
 
 
 @pytest.mark.parametrize("count", [5, 48, 200])
@@ -91,13 +106,9 @@ def test_the_paper_variant_trains_on_the_noised_target_of_any_size(count):
     assert (seen[1] - seen[0]).min() > 1
 
 
-@both_variants
+@every_variant
 def test_eval_is_repeatable_in_any_batch_and_leaves_the_global_generator_alone(variant):
-    refiner, inputs, partial = (
-        disturbed(small_refiner(variant)).eval(),
-        host_tensors(3),
-        random_cloud(60, 7, 3),
-    )
+    refiner, (*inputs, partial) = disturbed(small_refiner(variant)).eval(), refiner_inputs(3)
     state = torch.get_rng_state()
     together = refiner(*inputs, partial=partial)
     alone = refiner(*(tensor[2:] for tensor in inputs), partial=partial[2:])
@@ -106,27 +117,27 @@ def test_eval_is_repeatable_in_any_batch_and_leaves_the_global_generator_alone(v
     torch.testing.assert_close(together[2:], alone, atol=1e-5, rtol=0)
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("training", [False, True])
 def test_generators_decide_the_noise_cloud_by_cloud(variant, training):
-    refiner, inputs = disturbed(small_refiner(variant)).train(training), host_tensors()
+    refiner, inputs = disturbed(small_refiner(variant)).train(training), refiner_inputs()
 
     def sample(rows, seeds):
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        return refiner(*(tensor[rows] for tensor in inputs), generator=generators)
+        return call(refiner, [tensor[rows] for tensor in inputs], generator=generators)
 
     both = sample([0, 1], [3, 4])
     torch.testing.assert_close(both[1:], sample([1], [4]), atol=1e-5, rtol=0)
     assert not torch.equal(both, sample([0, 1], [3, 5]))
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("steps", [1, 29, 200])
 def test_it_runs_exactly_the_steps_asked_for(variant, steps):
     refiner, calls = disturbed(small_refiner(variant)).eval(), []
     refiner.denoiser.head.register_forward_hook(lambda *_: calls.append(1))
     with torch.no_grad():
-        assert refiner(*host_tensors(1), num_inference_steps=steps).abs().max() < 3
+        assert call(refiner, refiner_inputs(1), num_inference_steps=steps).abs().max() < 3
     assert len(calls) == steps
 
 
@@ -146,49 +157,103 @@ def test_the_result_follows_the_units_and_ignores_padding():
     assert (refiner(coarse, *features, partial=partial + 0.1) - plain).abs().max() > 1e-3
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("coarse", [torch.ones(1, 1, 3), torch.zeros(1, 5, 3), random_cloud(2, batch=1)])
 def test_degenerate_clouds_give_finite_results_and_gradients(variant, coarse):
     refiner = disturbed(small_refiner(variant, keypoint_dim=None, symmetry_dim=None))
-    refiner(coarse, partial=coarse).sum().backward()
+    refinement = refiner(coarse, partial=coarse, details=True)
+    assert refinement.points.isfinite().all()
+    (refinement.points.sum() + refiner.loss(refinement, coarse)).backward()
     assert all(weight.grad.isfinite().all() for weight in refiner.parameters())
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_precisions_keep_coordinates_wide(variant, dtype):
-    refiner, inputs = disturbed(small_refiner(variant)).eval(), [t.to(dtype).float() for t in host_tensors()]
-    plain = refiner(*inputs)
+    refiner, inputs = (
+        disturbed(small_refiner(variant)).eval(),
+        [t.to(dtype).float() for t in refiner_inputs()],
+    )
+    plain = call(refiner, inputs)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float64):
-        mixed = refiner(*inputs)
-    converted = refiner.to(dtype)(*(tensor.to(dtype) for tensor in inputs))
+        mixed = call(refiner, inputs)
+    converted = call(refiner.to(dtype), [tensor.to(dtype) for tensor in inputs])
     assert mixed.dtype == torch.float32
     assert converted.dtype == torch.promote_types(dtype, torch.float32)
     assert chamfer_l1(mixed, plain).max() < 0.01
     assert chamfer_l1(converted.float(), plain).max() < 0.01
 
 
-@both_variants
+@every_variant
 def test_copies_and_concurrent_calls_agree(variant):
-    refiner, inputs = disturbed(small_refiner(variant)).eval(), host_tensors()
-    expected = {steps: refiner(*inputs, num_inference_steps=steps) for steps in (4, 7)}
+    refiner, inputs = disturbed(small_refiner(variant)).eval(), refiner_inputs()
+    expected = {steps: call(refiner, inputs, num_inference_steps=steps) for steps in (4, 7)}
     for twin in (copy.deepcopy(refiner), pickle.loads(pickle.dumps(refiner))):
-        assert torch.equal(twin(*inputs, num_inference_steps=4), expected[4])
+        assert torch.equal(call(twin, inputs, num_inference_steps=4), expected[4])
     with ThreadPoolExecutor(4) as pool:
         counts = [4, 7] * 4
-        results = pool.map(lambda steps: refiner(*inputs, num_inference_steps=steps), counts)
+        results = pool.map(lambda steps: call(refiner, inputs, num_inference_steps=steps), counts)
         for steps, result in zip(counts, results, strict=True):
             torch.testing.assert_close(result, expected[steps], atol=1e-5, rtol=0)
 
 
-@both_variants
+@every_variant
 def test_it_compiles_and_trains_compiled(variant):
-    refiner, inputs = disturbed(small_refiner(variant)).eval(), host_tensors()
+    refiner, inputs = disturbed(small_refiner(variant)).eval(), refiner_inputs()
     compiled = torch.compile(refiner, backend="eager", fullgraph=torch.__version__ >= "2.13")
-    torch.testing.assert_close(compiled(*inputs, partial=inputs[0]), refiner(*inputs, partial=inputs[0]))
+    torch.testing.assert_close(call(compiled, inputs), call(refiner, inputs))
     refiner.train()
-    compiled(*inputs, target=inputs[0]).sum().backward()
+    refiner.loss(call(compiled, inputs, target=inputs[0], details=True), inputs[0]).backward()
     assert all(weight.grad is not None for weight in refiner.parameters())
+
+
+@every_variant
+def test_it_exports_with_default_arguments(variant):
+    refiner, (*inputs, partial) = disturbed(small_refiner(variant)).eval(), refiner_inputs()
+    exported = torch.export.export(refiner, tuple(inputs), {"partial": partial}).module()
+    other = partial.flip(0) * 0.9
+    torch.testing.assert_close(exported(*inputs, partial=other), refiner(*inputs, partial=other))
+
+
+@every_variant
+def test_the_callback_sees_each_steps_prediction(variant):
+    refiner, seen = disturbed(small_refiner(variant)).eval(), []
+    result = call(refiner, refiner_inputs(), num_inference_steps=3, callback=seen.append)
+    assert [torch.equal(cloud, result) for cloud in seen] == [False, False, True]
+
+
+@upsampling_variants
+def test_tiled_children_give_the_result_of_adjacent_ones(variant):
+    refiner, (coarse, *features, partial) = (
+        disturbed(small_refiner(variant, up_factor=8, group_size=4)).eval(),
+        refiner_inputs(),
+    )
+    adjacent = coarse.repeat_interleave(8, dim=1) + 0.1 * random_cloud(384, 3)
+    tiled = torch.arange(384).view(48, 8).T.flatten()
+    mixed = torch.stack([adjacent[0], adjacent[1, tiled]])
+    expected, result = (
+        refiner(coarse, *features, partial=partial, initial=rows) for rows in (adjacent, mixed)
+    )
+    torch.testing.assert_close(result, torch.stack([expected[0], expected[1, tiled]]))
+
+
+def test_shuffled_children_are_grouped_with_their_neighbours_and_keep_their_rows():
+    refiner = small_refiner(up_factor=8, group_size=4, keypoint_dim=None, symmetry_dim=None)
+    coarse = random_cloud(200)
+    shuffled = (coarse.repeat_interleave(8, dim=1) + 0.02 * random_cloud(1600, 3))[:, torch.randperm(1600)]
+    refinement = refiner(coarse, initial=shuffled, details=True)
+    layout = refinement.state.layout
+    gaps = (layout.frame.leave(layout.start) - coarse.repeat_interleave(2, dim=1)).norm(dim=2)
+    assert gaps.median() < 0.02
+    assert torch.equal(refinement.points, shuffled)
+
+
+@pytest.mark.parametrize("row", [0, 5])
+def test_a_row_of_the_scan_that_is_not_finite_is_padding(row):
+    refiner, (*inputs, partial) = disturbed(small_refiner()).eval(), refiner_inputs()
+    broken, padded = partial.clone(), partial.clone()
+    broken[0, row, 1], padded[0, row] = torch.nan, 0
+    assert torch.equal(refiner(*inputs, partial=broken), refiner(*inputs, partial=padded))
 
 
 @pytest.mark.parametrize(

@@ -3,53 +3,69 @@
 import functools
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from sumi_refiner.metrics import chamfer_l1
+from sumi_refiner._checks import check_choice
 from sumi_refiner.refiner import SUMIRefiner
+from sumi_refiner.variants import VARIANTS
 
 from .adapointr import AdaPoinTrAdapter
-from .host import PatchedHost
+from .host import HostAdapter, HostSizes
+from .patched import PatchedHost
 from .symmcompletion import SymmCompletionAdapter
 
-ADAPTERS: dict[str, type[PatchedHost]] = {
-    "AdaPoinTr": AdaPoinTrAdapter,
-    "SymmCompletion": SymmCompletionAdapter,
-}
+KNOWN_HOSTS: dict[str, Any] = {"AdaPoinTr": AdaPoinTrAdapter, "SymmCompletion": SymmCompletionAdapter}
 # The size of the level that the paper diffuses.
 DIFFUSION_POINTS = 2048
 
 
-def patch(model: nn.Module, freeze_host: bool = False, **refiner_options: Any) -> PatchedHost:
-    """Add SUMI to an AdaPoinTr or a SymmCompletion, in place, and return it.
+def patch(
+    model: nn.Module,
+    freeze_host: bool = False,
+    *,
+    adapter: HostAdapter | type[HostAdapter] | None = None,
+    variant: str = "universal",
+    **refiner_options: Any,
+) -> PatchedHost:
+    """Add SUMI to any completion network, and return it. By default it is better at once.
 
-    `model.fine` becomes a `SUMIRefiner` that refines the host's dense cloud, and changes nothing until it is
-    trained. The host keeps its state-dict names and its `forward` and `get_loss` contracts. Patch before
-    building the optimiser and before wrapping the model in DataParallel or DDP.
+    `model.fine` becomes a `SUMIRefiner` that refines the host's dense cloud. The host is changed in place,
+    and keeps its state-dict names and its `forward` and `get_loss` contracts. One that has a `fine` of its
+    own, or is compiled or scripted, is returned in a wrapper, as `.host`. Patch before building the optimiser
+    and before wrapping the model in DataParallel or DDP.
 
     Args:
         model: The host, with or without its trained weights.
         freeze_host: Train only the refiner. The host's weights and BatchNorm statistics stay as they are.
-        **refiner_options: For `SUMIRefiner`, such as `variant="paper"` or `num_inference_steps`. The feature
-            widths and `up_factor` are read from the host, and `group_size` is by default the largest that
-            leaves 2,048 points to diffuse.
+        adapter: Says where the host keeps its clouds and features. AdaPoinTr and SymmCompletion are known.
+        variant: "universal" comes trained. "local" and "paper" change nothing until they are trained.
+        **refiner_options: For `SUMIRefiner`, such as `num_inference_steps`. The feature widths and
+            `up_factor` are read from the host, and `group_size` is by default the largest that leaves 2,048
+            points to diffuse.
     """
-    adapter: Any = _adapter_for(model)
-    coarse_points, up_factor, keypoint_dim, symmetry_dim = adapter.read_sizes(model)
-    if fixed := sorted(refiner_options.keys() & {"up_factor", "keypoint_dim", "symmetry_dim", "coarse_dim"}):
-        raise ValueError(f"The host decides {' and '.join(fixed)}: leave that out of patch's options.")
-    if refiner_options.get("group_size") is None:
-        refiner_options["group_size"] = default_group_size(coarse_points, up_factor)
-    refiner = SUMIRefiner(keypoint_dim, symmetry_dim, up_factor, coarse_dim=symmetry_dim, **refiner_options)
+    _check_patchable(model)
+    chosen = _known_adapter(model) if adapter is None else adapter() if isinstance(adapter, type) else adapter
+    if not isinstance(chosen, HostAdapter):
+        raise ValueError(f"adapter must be a HostAdapter, got {type(chosen).__name__}")
+    if hasattr(model, "fine") or "forward" in vars(model) or isinstance(model, torch.jit.ScriptModule):
+        if type(chosen) is HostAdapter:
+            model = Wrapper(model).train(model.training)
+        elif hasattr(model, "fine"):
+            name = type(model).__name__
+            raise ValueError(f"This {name} already has a 'fine', which patch would overwrite: rename it.")
+        else:
+            raise ValueError("This model's forward is compiled or replaced: patch the model before that.")
+    refiner = _new_refiner(chosen.sizes(model), variant, refiner_options)
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            refiner.to(weight)
+            break
 
     patched: Any = model
-    patched.__class__ = _patched_class(adapter, patched.__class__)
-    patched.fine = refiner.to(next(model.parameters())).train(model.training)
-    if type(patched.loss_func).__name__ == "ChamferDistanceL1":
-        patched.loss_func = GuardedChamferL1(patched.loss_func)
-    # SymmCompletion keeps its last result, graph and all, which makes it impossible to copy.
-    vars(patched).pop("pred_dense_point", None)
-    patched._frozen_names = None
+    chosen.attach(model)
+    patched.__class__ = _patched_class(patched.__class__)
+    patched.fine, patched._sumi_adapter, patched._frozen_names = refiner.train(model.training), chosen, None
     if freeze_host:
         patched.freeze_host = True
     return patched
@@ -61,11 +77,11 @@ def unpatch(model: nn.Module) -> nn.Module:
         raise ValueError(f"This {type(model).__name__} is not patched: pass the model that patch() returned.")
     if model.freeze_host:
         model.freeze_host = False
-    if isinstance(model.loss_func, GuardedChamferL1):
-        model.loss_func = model.loss_func.original
-    del model.fine, model._frozen_names
+    adapter = model._sumi_adapter
+    del model.fine, model._frozen_names, model._sumi_adapter
     model.__class__ = model.host_class
-    return model
+    adapter.detach(model)
+    return model.host if isinstance(model, Wrapper) else model
 
 
 def register_models(registry: Any) -> None:
@@ -73,7 +89,7 @@ def register_models(registry: Any) -> None:
 
     A yaml file then selects it by `NAME`, and gives the arguments of `patch` in the model's `sumi` block.
     """
-    for name in ADAPTERS:
+    for name in KNOWN_HOSTS:
         if (host_class := registry.get(name)) is not None:
             registry.register_module(f"{name}SUMI", force=True, module=_builder(host_class))
 
@@ -84,48 +100,89 @@ def default_group_size(coarse_points: int, up_factor: int) -> int:
     return max((size for size in range(1, largest + 1) if up_factor % size == 0), default=1)
 
 
-class GuardedChamferL1(nn.Module):
-    """The hosts' CD-L1, whose own square root has a NaN gradient where a point lies on the target."""
+class Wrapper(nn.Module):
+    """Holds a host that cannot be changed in place."""
 
-    def __init__(self, original: nn.Module) -> None:
+    def __init__(self, host: nn.Module) -> None:
         super().__init__()
-        self.original = original
+        self.host = host
 
-    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return chamfer_l1(prediction, target).mean()
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.host(*args, **kwargs)
 
 
-def _adapter_for(model: nn.Module) -> type[PatchedHost]:
+def _check_patchable(model: nn.Module) -> None:
     name = type(model).__name__
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"patch takes an nn.Module, got {name}. For saved predictions, use refine.")
     if isinstance(model, PatchedHost):
         raise ValueError(f"This {name} is already patched. Call unpatch(model) first to change its options.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise ValueError(f"Patch the model before wrapping it in {name}.")
-    for adapter in ADAPTERS.values():
-        if all(hasattr(model, attribute) for attribute in (*adapter.host_attributes, "loss_func")):
-            if hasattr(model, "fine"):
-                raise ValueError(f"This {name} already has a 'fine', which patch would overwrite: rename it.")
-            return adapter
-    raise ValueError(
-        f"patch knows {' and '.join(ADAPTERS)}, not {name}. For any other network, set "
-        "model.fine = SUMIRefiner(...) and call it in forward, as docs/hosts.md shows."
-    )
+
+
+def _known_adapter(model: nn.Module) -> HostAdapter:
+    for adapter in KNOWN_HOSTS.values():
+        if all(hasattr(model, attribute) for attribute in adapter.known_by):
+            return adapter()
+    return HostAdapter()
+
+
+def _new_refiner(sizes: HostSizes, variant: str, options: dict[str, Any]) -> SUMIRefiner:
+    check_choice("variant", variant, tuple(VARIANTS))
+    if fixed := sorted(options.keys() & set(HostSizes._fields)):
+        raise ValueError(f"The host decides {' and '.join(fixed)}: leave that out of patch's options.")
+    widths = {name: getattr(sizes, name) for name in ("keypoint_dim", "symmetry_dim", "coarse_dim")}
+    if VARIANTS[variant].COMES_TRAINED:
+        return _bundled_refiner(widths, options)
+    if sizes.coarse_points is None or sizes.up_factor is None:
+        raise ValueError(
+            f"variant={variant!r} upsamples a host's coarse cloud, and patch cannot find this one's: "
+            "pass adapter= a HostAdapter whose sizes and read say so"
+        )
+    if options.get("group_size") is None:
+        options = options | {"group_size": default_group_size(sizes.coarse_points, sizes.up_factor)}
+    return SUMIRefiner(up_factor=sizes.up_factor, variant=variant, **widths, **options)
+
+
+def _bundled_refiner(widths: dict[str, int | None], options: dict[str, Any]) -> SUMIRefiner:
+    """The trained refiner, with layers for the host's features that add nothing until they are trained."""
+    if shaping := sorted(name for name in ("width", "group_size") if options.get(name) is not None):
+        raise ValueError(
+            f'The default refiner comes trained, so it takes no {" or ".join(shaping)}: add variant="local".'
+        )
+    trained = SUMIRefiner.from_pretrained()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # So that every process builds the same one.
+        refiner = SUMIRefiner(
+            variant=trained.variant,
+            **widths,
+            **{"num_inference_steps": None} | options | {"width": trained.sizes.width},
+        )
+    refiner.load_state_dict(refiner.state_dict() | trained.state_dict())
+    return refiner
 
 
 @functools.cache
-def _patched_class(adapter: type[PatchedHost], host_class: type[nn.Module]) -> type[PatchedHost]:
+def _patched_class(host_class: type[nn.Module]) -> type[PatchedHost]:
     """A subclass: with a `forward` bound on the instance, DataParallel's replicas would call the original."""
 
     def reduce(self: PatchedHost, protocol: int) -> tuple[Any, ...]:
-        # Pickle cannot find this class by name, but it can find the two that it is made of.
-        return _blank_patched, (adapter, host_class), self.__getstate__()
+        # Pickle cannot find this class by name, but it can find the one that it is made from.
+        return _blank_patched, (host_class,), self.__getstate__()
 
     members = {"host_class": host_class, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(f"{host_class.__name__}SUMI", (adapter, host_class), members)
+    if hasattr(host_class, "get_loss"):
+        members["get_loss"] = PatchedHost._get_loss
+    if issubclass(host_class, nn.Sequential):  # Its `forward` would run `fine` as one more layer.
+        members["__iter__"] = lambda self: (
+            layer for layer in self._modules.values() if layer is not self.fine
+        )
+    return type(f"{host_class.__name__}SUMI", (PatchedHost, host_class), members)
 
 
-def _blank_patched(adapter: type, host_class: type) -> PatchedHost:
-    return object.__new__(_patched_class(adapter, host_class))
+def _blank_patched(host_class: type) -> PatchedHost:
+    return object.__new__(_patched_class(host_class))
 
 
 def _builder(host_class: type[nn.Module]) -> type:

@@ -43,8 +43,8 @@ class Frame(NamedTuple):
 
 def bounds(points: Tensor) -> tuple[Tensor, Tensor]:
     """The low and high corners, each (B, 1, 3), of the boxes around (B, N, 3) points."""
-    planes = points.mT.contiguous()
-    return planes.amin(dim=2)[:, None], planes.amax(dim=2)[:, None]
+    by_axis = points.mT.contiguous()
+    return by_axis.amin(dim=2)[:, None], by_axis.amax(dim=2)[:, None]
 
 
 def spread_frame(points: Tensor, radius: float) -> Frame:

@@ -8,12 +8,12 @@ from torch import Tensor
 from sumi_refiner import ops
 from sumi_refiner.geometry.frame import bounds, heading_axes
 from sumi_refiner.geometry.surface import Planes, Surface, shrinkage, transform
-from sumi_refiner.ops.clouds import gather_planes, real_rows
+from sumi_refiner.ops.clouds import gather_columns, real_rows
 
 VIEWS = 4
 # Farthest-first order makes these an even sample of the scan.
 CLAIMED_POINTS = 512
-TICKS = 2**20  # To a unit. No term is above 2, so a cell's sum fits 31 bits.
+FIXED_POINT_ONE = 2**20  # No term is above 2, so a cell's sum fits 31 bits.
 # A prediction that reaches less than this past the scan is taken to end where the scan does.
 SCAN_MARGIN = 0.8
 
@@ -34,12 +34,13 @@ class Cells(NamedTuple):
     """For each of N points and V images, the measured points that have no nearer point.
 
     `load` (B, V, 1, N) is their number over the average. `pull` (B, V, 3, N) is the mean of the bounded
-    vectors to them, and `strain` (B, V, 1, N) grows from 0 to 1 with their distance. An empty cell has zeros.
+    vectors to them, and `remoteness` (B, V, 1, N) grows from 0 to 1 with their distance. An empty cell
+    has zeros.
     """
 
     load: Tensor
     pull: Tensor
-    strain: Tensor
+    remoteness: Tensor
 
 
 def mirror(surface: Surface, axes: Tensor, centre: Tensor) -> Mirrored:
@@ -87,18 +88,21 @@ def claimed_cells(points: Tensor, mirrored: Mirrored) -> Cells:
     """
     measured, here = mirrored.images[:, :, :3, :CLAIMED_POINTS], points.detach()
     owners = ops.knn_indices(measured.mT.flatten(1, 2), here, 1).view(len(here), VIEWS, -1)
-    offsets = measured - gather_planes(here, owners).transpose(1, 2)
+    offsets = measured - gather_columns(here, owners).transpose(1, 2)
     shrink = shrinkage(offsets.square().sum(dim=2, keepdim=True))
     real = real_rows(measured[:, 0].mT, mirrored.surface.lengths)[:, None, None]
     terms = torch.cat([torch.ones_like(shrink), offsets * shrink, 1 - shrink], dim=2) * real
     # A GPU adds in any order, and only integers then give the same sum every time.
-    ticks = (terms * TICKS).int()
-    sums = ticks.new_zeros(*terms.shape[:3], here.shape[1])
-    sums = sums.scatter_add(3, owners[:, :, None].expand_as(ticks), ticks).to(terms.dtype) / TICKS
+    fixed_point = (terms * FIXED_POINT_ONE).int()
+    sums = fixed_point.new_zeros(*terms.shape[:3], here.shape[1])
+    sums = (
+        sums.scatter_add(3, owners[:, :, None].expand_as(fixed_point), fixed_point).to(terms.dtype)
+        / FIXED_POINT_ONE
+    )
 
     means = sums / (sums[:, :, :1] + 0.5)
-    filled, pull, strain = means[:, :, :1], means[:, :, 1:4], means[:, :, 4:]
+    filled, pull, remoteness = means[:, :, :1], means[:, :, 1:4], means[:, :, 4:]
     if points.requires_grad:
         # A point that moves towards its cell has less far to go. This adds zero, and that gradient.
-        pull = pull + (here - points).mT[:, None] * (filled * (1 - strain))
-    return Cells(sums[:, :, :1] * here.shape[1] / real.sum(dim=3, keepdim=True), pull, strain)
+        pull = pull + (here - points).mT[:, None] * (filled * (1 - remoteness))
+    return Cells(sums[:, :, :1] * here.shape[1] / real.sum(dim=3, keepdim=True), pull, remoteness)

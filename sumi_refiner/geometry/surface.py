@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
-from sumi_refiner.ops.clouds import gather_planes, real_rows
+from sumi_refiner.ops.clouds import gather_columns, real_rows
 
 SURFACE_POINTS = 1024
 PLANE_NEIGHBOURS = 10
@@ -50,11 +50,16 @@ def transform(points: Tensor, matrices: Tensor) -> Tensor:
         return points @ matrices
 
 
+def measured_rows(points: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """The (B, P) mask of the rows of (B, P, 3) that are finite, not (0, 0, 0) and not past `lengths`."""
+    size = points.abs().sum(dim=2)
+    real = (size > 0) & (size < torch.inf)
+    return real if lengths is None else real & real_rows(points, lengths)
+
+
 def fill_padding(partial: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """Replace the (0, 0, 0) rows of (B, P, 3), and those past `lengths`, by the cloud's first real point."""
-    real = (partial != 0).any(dim=-1)
-    if lengths is not None:
-        real = real & real_rows(partial, lengths)
+    """Replace the rows of (B, P, 3) that are no `measured_rows` by the cloud's first that is."""
+    real = measured_rows(partial, lengths)
     first = ops.gather_rows(partial, real.to(torch.uint8).argmax(dim=1, keepdim=True))
     return torch.where(real[..., None], partial, first)
 
@@ -73,7 +78,7 @@ def measure_surface(partial: Tensor, lengths: Tensor | None = None, count: int =
 def neighbour_offsets(queries: Tensor, points: Tensor, k: int, lengths: Tensor | None = None) -> Tensor:
     """The (B, 3, k, N) vectors from each of (B, N, 3) queries to its k nearest of (B, M, 3) points."""
     nearest = ops.knn_indices(queries, points, min(k, points.shape[1]), point_lengths=lengths)
-    return gather_planes(points, nearest.mT) - queries.mT.contiguous()[:, :, None]
+    return gather_columns(points, nearest.mT) - queries.mT.contiguous()[:, :, None]
 
 
 def fit_planes(offsets: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,7 @@ class NeighbourAttention(nn.Module):
 
 def describe_cells(cells: Cells) -> Tensor:
     """Features (B, V * CELL_FEATURES, N) of each point's V cells."""
-    return torch.cat([cells.load.log1p() / 2, cells.pull, cells.strain], dim=2).flatten(1, 2)
+    return torch.cat([cells.load.log1p() / 2, cells.pull, cells.remoteness], dim=2).flatten(1, 2)
 
 
 def describe_planes(planes: Planes) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,20 @@
 """The light upsampler from fine points to dense ones."""
 
+from typing import NamedTuple
+
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from sumi_refiner.nn.attention import Linear, zero_linear
-from sumi_refiner.nn.denoiser import Prediction
+
+
+class Prediction(NamedTuple):
+    """x0 (B, M, 3), its `features` (B, M, width), and the `normals` (B, V, 3, M) of nearby tangent planes."""
+
+    points: Tensor
+    features: Tensor
+    normals: Tensor | None = None
 
 
 class Upsampler(nn.Module):

@@ -14,7 +14,7 @@ class Pointclouds(Protocol):
     def num_points_per_cloud(self) -> Tensor: ...
 
 
-Cloud = Tensor | Pointclouds
+AnyClouds = Tensor | Pointclouds
 
 
 class Batch(NamedTuple):
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     lengths: Tensor | None
 
 
-def as_padded(cloud: Cloud) -> tuple[Tensor, Tensor | None]:
+def as_padded(cloud: AnyClouds) -> tuple[Tensor, Tensor | None]:
     """Return the (B, N, 3) points and (B,) lengths of a pytorch3d `Pointclouds`, or a tensor and None."""
     if isinstance(cloud, Tensor):
         return cloud, None
@@ -36,7 +36,7 @@ def as_padded(cloud: Cloud) -> tuple[Tensor, Tensor | None]:
 def gather_rows(values: Tensor, indices: Tensor) -> Tensor:
     """Pick rows of (B, N, C) `values` by (B, ...) `indices`, into (B, ..., C), differentiably.
 
-    The indices must lie in [0, N), as those of the operators do: a larger one reads from the next cloud.
+    An index outside [0, N) is an error.
     """
     if values.ndim != 3 or indices.shape[:1] != values.shape[:1]:
         raise ValueError(
@@ -46,11 +46,13 @@ def gather_rows(values: Tensor, indices: Tensor) -> Tensor:
     batch, rows, channels = values.shape
     if batch > 1:
         first_rows = torch.arange(0, batch * rows, rows, device=indices.device)
-        indices = indices + first_rows.view(batch, *[1] * (indices.ndim - 1))
+        flat = indices + first_rows.view(batch, *[1] * (indices.ndim - 1))
+        # -1 makes `index_select` object, where the sum would have read from another cloud.
+        indices = flat.where(indices.clamp(0, rows - 1) == indices, -1)
     return values.flatten(0, 1).index_select(0, indices.flatten()).view(*indices.shape, channels)
 
 
-def gather_planes(values: Tensor, indices: Tensor) -> Tensor:
+def gather_columns(values: Tensor, indices: Tensor) -> Tensor:
     """`gather_rows` with the channels first: (B, N, C) values at (B, ...) indices, as (B, C, ...)."""
     flat = indices.flatten(1).unsqueeze(1).expand(-1, values.shape[2], -1)
     return values.mT.gather(2, flat).unflatten(2, indices.shape[1:])
@@ -61,7 +63,7 @@ def real_rows(points: Tensor, lengths: Tensor) -> Tensor:
     return torch.arange(points.shape[1], device=points.device) < lengths[:, None]
 
 
-def checked(name: str, cloud: Cloud, lengths: Tensor | None) -> Batch:
+def checked(name: str, cloud: AnyClouds, lengths: Tensor | None) -> Batch:
     """Check the argument called `name` without reading its values, and widen half types to float32."""
     points, own_lengths = as_padded(cloud)
     if points.ndim != 3 or points.shape[2] != 3 or points.shape[1] == 0:
@@ -85,7 +87,7 @@ def checked(name: str, cloud: Cloud, lengths: Tensor | None) -> Batch:
 
 
 def checked_pair(
-    names: tuple[str, str], clouds: tuple[Cloud, Cloud], lengths: tuple[Tensor | None, Tensor | None]
+    names: tuple[str, str], clouds: tuple[AnyClouds, AnyClouds], lengths: tuple[Tensor | None, Tensor | None]
 ) -> tuple[Batch, Batch]:
     """Check two arguments against each other too, and bring them to the wider of their dtypes."""
     first, second = checked(names[0], clouds[0], lengths[0]), checked(names[1], clouds[1], lengths[1])

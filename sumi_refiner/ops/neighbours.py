@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from sumi_refiner.ops.clouds import Batch, Cloud, checked_pair, gather_planes, real_rows
+from sumi_refiner.ops.clouds import AnyClouds, Batch, checked_pair, gather_columns, real_rows
 from sumi_refiner.ops.dispatch import find_knn, find_nearest_both_ways
 
 
 def nearest(
-    queries: Cloud,
-    points: Cloud,
+    queries: AnyClouds,
+    points: AnyClouds,
     *,
     query_lengths: Tensor | None = None,
     point_lengths: Tensor | None = None,
@@ -23,8 +23,8 @@ def nearest(
 
 
 def knn(
-    queries: Cloud,
-    points: Cloud,
+    queries: AnyClouds,
+    points: AnyClouds,
     k: int,
     *,
     query_lengths: Tensor | None = None,
@@ -36,7 +36,7 @@ def knn(
     Args:
         queries: (B, N, 3).
         points: (B, M, 3). A cloud with fewer than k points repeats its farthest one.
-        k: Neighbours a query.
+        k: Neighbours per query.
         query_lengths: (B,) real rows of each cloud of queries. The rest get distance 0 and index 0.
         point_lengths: (B,) real rows of each cloud of points. The rest are never chosen.
         backend: One of `BACKENDS`; by default the fastest for the device.
@@ -51,8 +51,8 @@ def knn(
 
 
 def knn_indices(
-    queries: Cloud,
-    points: Cloud,
+    queries: AnyClouds,
+    points: AnyClouds,
     k: int,
     *,
     query_lengths: Tensor | None = None,
@@ -72,8 +72,8 @@ def distances_both_ways(first: Batch, second: Batch, backend: str | None) -> tup
 
 def _pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
     """Return the (B, N, k) distances from each query to the points that `indices` names."""
-    # As planes of x, y and z: a CPU cannot vectorise along an axis of three.
-    offsets = gather_planes(points.points, indices) - queries.points.mT.contiguous().unsqueeze(3)
+    # Channels first: a CPU cannot vectorise along an axis of three.
+    offsets = gather_columns(points.points, indices) - queries.points.mT.contiguous().unsqueeze(3)
     if queries.lengths is not None:
         offsets = offsets.where(real_rows(queries.points, queries.lengths)[:, None, :, None], 0)
     squared = (offsets * offsets).sum(1)

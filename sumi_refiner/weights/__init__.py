@@ -1,5 +1,6 @@
-"""The bundled model. README.md in this folder is its card."""
+"""The bundled models. The README.md beside each is its card."""
 
 from pathlib import Path
 
 BUNDLED = Path(__file__).parent
+BUNDLED_REFINER = BUNDLED / "refiner"

@@ -17,6 +17,7 @@ from sumi_refiner.adapters.patching import default_group_size
 from tests.adapters.hosts import REAL, SMALL, checkout_or_skip, new_batch, new_host, training_loss
 
 QUICK = {"width": 16, "num_inference_steps": 2}
+LOCAL = QUICK | {"variant": "local"}
 both_variants = pytest.mark.parametrize("variant", ["local", "paper"])
 
 
@@ -27,7 +28,7 @@ def kind(request):
 
 def with_active_refiner(kind, **options):
     """A patched host whose refiner moves points, as a trained one does."""
-    model = patch(new_host(kind), **QUICK, **options)
+    model = patch(new_host(kind), **LOCAL | options)
     with torch.no_grad():
         for weight in model.fine.parameters():
             weight += 0.05 * torch.randn_like(weight)
@@ -63,7 +64,7 @@ def test_a_fresh_patch_changes_nothing(kind, variant):
 def test_a_fresh_patch_has_the_stock_training_result_and_loss(kind):
     partial, target = new_batch(kind)
     results = []
-    for model in (new_host(kind), patch(new_host(kind), **QUICK)):
+    for model in (new_host(kind), patch(new_host(kind), **LOCAL)):
         torch.manual_seed(1)
         ret = model.train()(partial)
         results.append((ret, model.get_loss(ret, target)))
@@ -83,7 +84,7 @@ def test_only_the_predicted_dense_points_move(kind):
 
 @torch.no_grad()
 def test_the_refiner_gets_the_hosts_features_and_no_padding(kind):
-    model, (partial, _) = patch(new_host(kind), **QUICK).train(), new_batch(kind)
+    model, (partial, _) = patch(new_host(kind), **LOCAL).train(), new_batch(kind)
     partial[:, ::4] = 0
     calls, seen = refiner_calls(model), []
     if "AdaPoinTr" in kind:
@@ -157,7 +158,7 @@ def test_a_frozen_host_stays_exactly_as_it_is(kind, variant):
 
 @pytest.mark.parametrize("kind", SMALL)
 def test_training_the_refiner_alone_beats_the_host(kind):
-    model, (partial, target) = patch(new_host(kind), freeze_host=True, **QUICK), new_batch(kind)
+    model, (partial, target) = patch(new_host(kind), freeze_host=True, **LOCAL), new_batch(kind)
     stock = metrics.chamfer_l1(dense(model, partial), target).mean()
     optimizer = torch.optim.AdamW(model.fine.parameters(), 5e-3)
     for _ in range(15):
@@ -171,7 +172,7 @@ def test_thawing_restores_what_was_trainable():
     model = new_host(SMALL[0]).train()
     model.decode_head.requires_grad_(False)
     trainable = [weight.requires_grad for weight in model.parameters()]
-    patch(model, freeze_host=True, **QUICK)
+    patch(model, freeze_host=True, **LOCAL)
     assert model.freeze_host and model.fine.training and not model.norm.training
 
     model.freeze_host = False
@@ -215,7 +216,7 @@ def test_a_patched_checkpoint_and_the_refiner_alone_reload(kind, tmp_path, caplo
     torch.save(nn.DataParallel(model).state_dict(), tmp_path / "all.pth")
     model.fine.save_pretrained(tmp_path / "refiner")
 
-    whole, alone = patch(new_host(kind), **QUICK), patch(new_host(kind))
+    whole, alone = patch(new_host(kind), **LOCAL), patch(new_host(kind))
     saved = torch.load(tmp_path / "all.pth", weights_only=True)
     whole.load_state_dict({name.replace("module.", ""): value for name, value in saved.items()})
     alone.fine = SUMIRefiner.from_pretrained(tmp_path / "refiner")
@@ -230,7 +231,7 @@ def test_any_other_mismatch_is_an_error(kind):
         (dict(list(full.items())[:-1]), "Missing key.*fine"),
         (dict(list(stock.items())[1:]), "Missing key"),
         (stock | {"surplus": torch.ones(1)}, "Unexpected key.*surplus"),
-        (patch(new_host(kind), width=32).state_dict(), "size mismatch for fine"),
+        (patch(new_host(kind), variant="local", width=32).state_dict(), "size mismatch for fine"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict(checkpoint)
@@ -302,7 +303,7 @@ def test_sampling_options_reach_the_refiner():
 
 
 def test_the_refiner_takes_the_hosts_dtype():
-    model = patch(new_host(SMALL[0]).double(), **QUICK)
+    model = patch(new_host(SMALL[0]).double(), **LOCAL)
     assert {weight.dtype for weight in model.fine.parameters()} == {torch.float64}
     assert dense(model, new_batch(SMALL[0])[0].double()).dtype == torch.float64
 
@@ -310,11 +311,13 @@ def test_the_refiner_takes_the_hosts_dtype():
 def test_misuse_is_explained_and_leaves_the_model_alone():
     host = new_host(SMALL[0])
     for misuse, message in [
-        (lambda: patch(nn.Linear(3, 3)), "not Linear.*SUMIRefiner"),
+        (lambda: patch(nn.Linear(3, 3), variant="local"), "pass adapter="),
+        (lambda: patch(host, adapter=len), "must be a HostAdapter"),
+        (lambda: patch(host, group_size=8), 'takes no group_size: add variant="local"'),
         (lambda: patch(patch(new_host(SMALL[0]))), "already patched.*unpatch"),
         (lambda: patch(nn.DataParallel(host)), "before wrapping"),
         (lambda: patch(host, up_factor=2), "host decides up_factor"),
-        (lambda: patch(host, group_size=3), "group_size"),
+        (lambda: patch(host, variant="local", group_size=3), "group_size"),
         (lambda: unpatch(host), "not patched"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -357,6 +360,6 @@ def test_every_shipped_config_patches_at_full_size(name):
     for folder in distinct.values():
         model = build_host(name, checkout, config=folder)
         stock = dense(model, partial)
-        patch(model)
+        patch(model, variant="local")
         assert model.fine.up_factor // model.fine.group_size * {"AdaPoinTr": 512}.get(name, 1024) == 2048
         assert_close(dense(model, partial), stock, atol=1e-5, rtol=0)

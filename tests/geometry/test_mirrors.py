@@ -34,9 +34,9 @@ def test_cells_match_a_loop_over_their_points(scan_points):
             offsets = image[owners == row] - point
             shrink = 2 / (4 + offsets.square().sum(dim=1, keepdim=True)).sqrt()
             means = torch.cat([offsets * shrink, 1 - shrink], dim=1).sum(dim=0) / (len(offsets) + 0.5)
-            load, pull, strain = (field[0, view, :, row] for field in cells)
+            load, pull, remoteness = (field[0, view, :, row] for field in cells)
             assert load.item() == pytest.approx(len(offsets) * 20 / len(image))
-            torch.testing.assert_close(torch.cat([pull, strain]), means, atol=1e-4, rtol=0)
+            torch.testing.assert_close(torch.cat([pull, remoteness]), means, atol=1e-4, rtol=0)
 
 
 def test_the_fullest_possible_cell_does_not_overflow():

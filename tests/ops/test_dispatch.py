@@ -26,8 +26,8 @@ def test_a_cuda_back_end_that_cannot_run_is_passed_over_with_a_warning():
 def test_everything_compiles_into_one_graph_for_any_size():
     def loss(queries, points, lengths):
         picked = ops.gather_rows(points, ops.farthest_points(points, points.shape[1] // 2, lengths=lengths))
-        dicompiled_befores, _ = ops.knn(queries, picked, 3)
-        return dicompiled_befores.mean() + metrics.chamfer_l1(queries, points, target_lengths=lengths).sum()
+        distances, _ = ops.knn(queries, picked, 3)
+        return distances.mean() + metrics.chamfer_l1(queries, points, target_lengths=lengths).sum()
 
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
     for size, compiled_before in [(30, False), (44, True)]:

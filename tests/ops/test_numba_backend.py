@@ -19,7 +19,7 @@ from tests.ops.cases import KINDS, check_chamfer, check_knn, check_sampling, clo
 @pytest.fixture
 def four_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    monkeypatch.setattr(numba_backend, "POINTS_A_THREAD", 1)
+    monkeypatch.setattr(numba_backend, "POINTS_PER_THREAD", 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -15,7 +15,7 @@ from sumi_refiner.ops.numba_backend.sampling import sample
 from sumi_refiner.ops.numba_backend.search import search
 from sumi_refiner.ops.numba_backend.tree import build_tree
 
-POINTS_A_THREAD = 20_000  # With less work than this, waking a thread costs more than it saves.
+POINTS_PER_THREAD = 20_000  # With less work than this, waking a thread costs more than it saves.
 
 Result = TypeVar("Result")
 
@@ -68,7 +68,7 @@ def _arrays(cloud: Batch) -> list[np.ndarray]:
 
 
 def _threads(points: int) -> int:
-    return max(1, min(torch.get_num_threads(), points // POINTS_A_THREAD))
+    return max(1, min(torch.get_num_threads(), points // POINTS_PER_THREAD))
 
 
 def _map(function: Callable[..., Result], jobs: Sequence[tuple], threads: int) -> list[Result]:

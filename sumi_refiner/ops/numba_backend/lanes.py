@@ -69,11 +69,11 @@ def _spread(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 
 def _address(
-    builder: ir.IRBuilder, data: ir.Value, block: ir.Value, planes: int = 1, plane: int = 0
+    builder: ir.IRBuilder, data: ir.Value, block: ir.Value, axes: int = 1, axis: int = 0
 ) -> ir.Value:
-    """Point at [block, plane, 0] of an array of shape (blocks, planes, WIDTH)."""
-    start = builder.mul(block, block.type(planes * WIDTH))
-    return builder.gep(data, [builder.add(start, block.type(plane * WIDTH))])
+    """Point at [block, axis, 0] of an array of shape (blocks, axes, WIDTH)."""
+    start = builder.mul(block, block.type(axes * WIDTH))
+    return builder.gep(data, [builder.add(start, block.type(axis * WIDTH))])
 
 
 def _as_vector(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Farthest point sampling: one program a cloud runs the whole loop."""
+"""Farthest point sampling: one program per cloud runs the whole loop."""
 
 import triton
 import triton.language as tl

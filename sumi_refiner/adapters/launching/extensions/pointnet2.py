@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
-from sumi_refiner.ops.clouds import gather_planes
+from sumi_refiner.ops.clouds import gather_columns
 
 # `pointnet2_ops` takes a point with this squared norm or less for zero padding.
 _PADDING_SQUARED_NORM = 1e-3
@@ -30,7 +30,7 @@ def furthest_point_sample_off_origin(xyz: Tensor, npoint: int | Tensor) -> Tenso
 
 def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
     """Map (B, C, N) and indices (B, m) to (B, C, m)."""
-    return gather_planes(features.mT, idx.long())
+    return gather_columns(features.mT, idx.long())
 
 
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:

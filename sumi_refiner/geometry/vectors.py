@@ -1,0 +1,32 @@
+"""Small sums on (..., 3, N) vectors. The points come last, because a CPU vectorises along that axis."""
+
+import torch
+from torch import Tensor
+
+_SHORT = 1e-4  # Of a squared length. Below it, a vector's length and direction are no longer told apart.
+
+
+def squared(vectors: Tensor) -> Tensor:
+    """(..., 1, N) squared lengths."""
+    return vectors.square().sum(dim=-2, keepdim=True)
+
+
+def log_length(vectors: Tensor) -> Tensor:
+    """(..., N) logarithms of the lengths, scaled to about unit size."""
+    return (vectors.square().sum(dim=-2) + _SHORT).log() / 4 + 0.5
+
+
+def cosines(first: Tensor, second: Tensor) -> Tensor:
+    """(..., N) cosines between vectors, which fade to 0 with their lengths."""
+    sizes = (first.square().sum(dim=-2) + _SHORT) * (second.square().sum(dim=-2) + _SHORT)
+    return (first * second).sum(dim=-2) * torch.rsqrt(sizes)
+
+
+def along(normals: Tensor, vectors: Tensor) -> Tensor:
+    """The parts of `vectors` along `normals`, less of them where a normal is shorter than 1."""
+    return normals * (normals * vectors).sum(dim=-2, keepdim=True)
+
+
+def bounded(vectors: Tensor, limit: float) -> Tensor:
+    """Leave short vectors as they are, and bring long ones to a length of nearly `limit`."""
+    return vectors * (1 + squared(vectors.detach()) / limit**2).rsqrt()

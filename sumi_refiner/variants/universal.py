@@ -1,0 +1,254 @@
+"""Refining any network's finished cloud from geometry alone, in any pose, units and row order.
+
+Once, a network over a thousand nodes reads the prediction P, the scan S and their mirror images g(P), g(S):
+
+    w, m, e = nodes(P, S)                       weights, moves, and the error of P
+    y       = resample(g(P + m) and g(S), w)    as many points as P has; most rows stay where they are
+    t_first = the timestep of e                 a worse cloud starts later in the schedule, with more noise
+
+The diffusion is of each point's offset from y, in point spacings, and starts from no offset. With v_j the
+vectors from y + x_t to its neighbours, to the scan and to the scan's mirror image:
+
+    x0 = x_t + sum_j gates_j(v, t) v_j
+
+Training unrolls the loop. Drawing is not differentiable, so w learns from what each drawn point is worth.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sumi_refiner import ops
+from sumi_refiner.diffusion import Sampler, fixed_noise
+from sumi_refiner.geometry.resampling import resample
+from sumi_refiner.geometry.surface import as_coordinates, transform
+from sumi_refiner.geometry.survey import (
+    COINCIDENT,
+    NODES,
+    PREDICTED_NODES,
+    Patches,
+    Survey,
+    find_patches,
+    survey,
+)
+from sumi_refiner.geometry.symmetry import VIEWS
+from sumi_refiner.geometry.vectors import along
+from sumi_refiner.metrics import chamfer_l1
+from sumi_refiner.nn.host_features import HostFeatures
+from sumi_refiner.nn.nodes import NodeNetwork, Verdict
+from sumi_refiner.nn.points import NEIGHBOURS, PointNetwork
+from sumi_refiner.ops.clouds import Batch, gather_columns, real_rows
+from sumi_refiner.schedulers import SEVERITIES, Scheduler, slight_noise_scheduler
+from sumi_refiner.variants.base import Inputs, Sizes, Variant
+
+NOISE = 0.2  # At t = T - 1, in point spacings.
+# The errors, in point spacings, of a cloud that is right and of one that starts at t = T - 1.
+LEAST_ERROR, GREAT_ERROR = 0.6, 3.0
+# The log-weight of every new point in an untrained refiner. Outside training, one so small is never drawn.
+UNLIKELY = -5.0
+# In the loss, a distance of this many times the mean costs double, so that CD-L2 improves too.
+FAR = 32
+# Of the gap that a point would leave, its neighbours would close some. This much would last.
+LASTING_SHARE = 0.8
+
+
+class Drawn(NamedTuple):
+    """The resampled cloud y, with a row for each of the survey's prediction.
+
+    Attributes:
+        points: (B, 3, N).
+        moving: (B, N), false for measured points and padding.
+        replaced: (B, N), the rows that were given to another point.
+        measured: (B, N), the row of the caller's scan that a row was given to, or -1.
+        mirror: (B, N), the view in which it looks for the scan's image, and `mirror_maps` (B, 4, 3, N).
+        log_weights: (B, N), of the candidate that was drawn.
+        context: (B, N, width / 2).
+    """
+
+    points: Tensor
+    moving: Tensor
+    replaced: Tensor
+    measured: Tensor
+    mirror: Tensor
+    mirror_maps: Tensor
+    log_weights: Tensor
+    context: Tensor
+
+
+class State(NamedTuple):
+    """The caller's clouds, what is known of them, and the latest x0 (B, N, 3)."""
+
+    prediction: Tensor
+    partial: Tensor
+    survey: Survey
+    drawn: Drawn
+    log_error: Tensor
+    x_0: Tensor
+
+    @property
+    def severity(self) -> Tensor:
+        """(B,) which of the `SEVERITIES` first timesteps suits each cloud."""
+        share = (self.log_error.detach().exp() - LEAST_ERROR) / (GREAT_ERROR - LEAST_ERROR)
+        return (share.nan_to_num(0) * SEVERITIES).clamp(0, SEVERITIES - 1).long()
+
+    def placed(self, offsets: Tensor) -> Tensor:
+        """The (B, 3, N) points, in the survey's frame, at (B, N, 3) `offsets` from y."""
+        return self.drawn.points + offsets.mT * (self.drawn.moving * self.survey.spacing[:, None])[:, None]
+
+
+class Universal(Variant[State]):
+    WIDTH = 96
+    UPSAMPLES = False
+    COMES_TRAINED = True
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        half = sizes.width // 2
+        self.nodes, self.head = NodeNetwork(sizes.width), PointNetwork(half)
+        # For a point that stayed, a copy of one, a mirrored one, and a mirrored point of the scan.
+        self.to_context, self.origin = nn.Linear(half, half), nn.Embedding(8, half)
+        nn.init.zeros_(self.origin.weight)
+        host_widths = sizes.keypoint_dim, sizes.symmetry_dim, sizes.coarse_dim
+        self.host = HostFeatures(sizes.width, *host_widths) if any(host_widths) else None
+
+    @staticmethod
+    def default_scheduler(timesteps: int) -> Scheduler:
+        return slight_noise_scheduler(timesteps, NOISE)
+
+    def prepare(self, inputs: Inputs, steps: int) -> State:
+        if not isinstance(inputs.partial, Batch):
+            raise ValueError("the universal refiner needs the scan: pass partial=")
+        prediction = inputs.coarse if inputs.initial is None else as_coordinates(inputs.initial)
+        partial = inputs.partial.points.detach()
+        known = survey(prediction.detach(), partial.to(prediction.dtype), inputs.partial.lengths)
+        features = inputs.keypoint_features, inputs.symmetry_features, inputs.coarse_features
+        if self.host is None or all(rows is None for rows in features):
+            verdict = self.nodes(known)
+        else:
+            extra, moves = self.host(known, inputs.coarse.detach(), *features)
+            verdict = self.nodes(known, extra)
+            verdict = verdict._replace(moves=verdict.moves + moves)
+        no_offset = torch.zeros_like(known.prediction.points)
+        return State(prediction, partial, known, self._draw(known, verdict), verdict.log_error, no_offset)
+
+    def step(self, state: State, x_t: Tensor | None, time: Tensor | None) -> tuple[Tensor, State]:
+        known, drawn, unit = state.survey, state.drawn, state.survey.spacing[:, None, None]
+        if x_t is None or time is None:
+            x_t, time = state.x_0, state.log_error.new_zeros(len(unit))
+        here = state.placed(x_t)
+        with torch.no_grad():
+            rows = here.mT.contiguous()
+            others = ops.knn_indices(rows, rows, NEIGHBOURS + 1, point_lengths=known.prediction.lengths)
+            in_spacings = here / unit
+            offsets = gather_columns(in_spacings.mT, others.mT[:, 1:]) - in_spacings[:, :, None]
+            images = (here[:, :, None] * drawn.mirror_maps[:, :3]).sum(dim=1) + drawn.mirror_maps[:, 3]
+            nearest = ops.knn_indices(torch.cat([rows, images.mT], dim=1), known.scan.points, 1)
+            views = torch.stack([torch.zeros_like(drawn.mirror), drawn.mirror], dim=1)
+            point, normal, centroid, radius = find_patches(known.scan_images, views, nearest.view_as(views))
+            scan = Patches(
+                point / unit[..., None], normal, centroid / unit[..., None], radius / unit[..., None]
+            )
+        x_0 = x_t + self.head(drawn.context, here / unit, (state.x_0 - x_t).mT, offsets, scan, time).mT
+        return x_0, state._replace(x_0=x_0)
+
+    def sample(self, state: State, sampler: Sampler) -> State:
+        return sampler.reverse(self.step, state, state.x_0, severity=state.severity)
+
+    def points(self, state: State) -> Tensor:
+        frame, (before, rows, _), drawn = state.survey.frame, state.survey.prediction, state.drawn
+        moves = (state.placed(state.x_0).mT - before).where((drawn.moving | drawn.replaced)[..., None], 0)
+        # Moves are added to the caller's own numbers, so that a point which stays does so exactly.
+        own = ops.gather_rows(state.prediction, rows)
+        own = own.where(~drawn.replaced[..., None], own.detach())
+        result = own + transform(moves.to(own.dtype), frame.axes.mT) * frame.scale  # type: ignore[union-attr]
+        measured = ops.gather_rows(state.partial, drawn.measured.clamp(min=0)).to(own.dtype)
+        result = result.where(drawn.measured[..., None] < 0, measured)
+        return torch.zeros_like(result).scatter(1, rows[..., None].expand_as(result), result)
+
+    def _draw(self, known: Survey, verdict: Verdict) -> Drawn:
+        """Choose N of the points of the prediction and the scan in every view, and make their first move."""
+        count, sources = known.free.shape[1], known.owners.shape[1]
+        node_rows, view_rows = (torch.arange(size, device=known.free.device) for size in (NODES, VIEWS))
+        is_new = (view_rows > 0) | (node_rows[:, None] >= PREDICTED_NODES)
+        log_weights = verdict.log_weights + UNLIKELY * is_new
+        with torch.no_grad():
+            weights = log_weights.exp() * (self.training | (log_weights > UNLIKELY))
+            expected = gather_columns(weights, known.owners) * known.real_candidates[:, None]
+            expected[:, 0] *= torch.cat([known.free, known.scan_gaps > COINCIDENT], dim=1)
+            expected = expected.flatten(1)
+            total = known.free.sum(dim=1, keepdim=True)
+            source, first = resample(expected * (total / expected.sum(dim=1, keepdim=True)), known.free)
+        view, row = source // sources, source % sources
+        node, from_scan = known.owners.gather(1, row), row >= count
+        scan_row = (row - count).clamp(min=0)
+        measured = from_scan & first & (view == 0)
+        moving = known.free & ~measured
+
+        points = gather_columns(torch.cat([known.prediction.points, known.scan.points], dim=1), row)
+        decided = torch.cat([verdict.moves, verdict.shaping], dim=2)
+        move, flatten, draw_in, scatter = gather_columns(decided, node).split([3, 1, 1, 1], dim=1)
+        patch_row = (scan_row + NODES).where(from_scan, node)
+        patch = gather_columns(torch.cat([known.nodes, known.scan_images[:, 0]], dim=1), patch_row)
+        _, normal, centroid, radius = patch.split([3, 3, 3, 1], dim=1)
+        inwards = centroid - points
+        move = (move + flatten * along(normal, inwards) + draw_in * inwards) * ~from_scan[:, None]
+        # Copies of one point start apart, along the surface.
+        jitter = fixed_noise(1, points.mT)[0].mT
+        jitter = (jitter - along(normal, jitter)) * (radius * (scatter - 1).sigmoid() * ~first[:, None])
+        points = points + (move + jitter) * moving[:, None]
+        maps = gather_columns(known.views.flatten(2), view).unflatten(1, (4, 3))
+        points = (points[:, :, None] * maps[:, :3]).sum(dim=1) + maps[:, 3]
+
+        mirror = view.where(view > 0, verdict.mirror.gather(1, node))
+        context = ops.gather_rows(self.to_context(verdict.features).flatten(1, 2), node * VIEWS + mirror)
+        return Drawn(
+            points,
+            moving,
+            replaced=source != torch.arange(count, device=source.device),
+            measured=known.scan.rows.gather(1, scan_row).where(measured, -1),
+            mirror=mirror,
+            mirror_maps=gather_columns(known.views.flatten(2), mirror).unflatten(1, (4, 3)),
+            log_weights=log_weights.flatten(1).gather(1, node * VIEWS + view),
+            context=context + self.origin(~first + 2 * (view > 0) + 4 * from_scan),
+        )
+
+    def loss(self, state: State, points: Tensor, target: Tensor) -> Tensor:
+        """CD-L1 after over CD-L1 before, so that weak hosts do not drown strong ones. Harm counts double."""
+        known, free = state.survey, state.survey.free
+        predicted, _, lengths = known.prediction
+        target = known.frame.enter(target.to(known.frame.centre.dtype)).float()
+        with torch.no_grad():
+            before = chamfer_l1(predicted, target, prediction_lengths=lengths).maximum(0.1 * known.spacing)
+        ratio, harm = _relative_chamfer(state.placed(state.x_0).mT.contiguous(), lengths, target, before)
+
+        # Drawing more of one point draws less of the others, so what counts is harm above the average.
+        harm = harm - (harm * free).sum(dim=1, keepdim=True) / free.sum(dim=1, keepdim=True).clamp(min=1)
+        trained = ratio + (harm * free * state.drawn.log_weights).sum(dim=1)
+        emphasis = 1 + (ratio > 1 + 1 / FAR)
+        estimate = (state.log_error - (before / known.spacing).log()).square()
+        return ratio.detach() + emphasis * (trained - trained.detach()) + 0.02 * estimate
+
+
+def _relative_chamfer(points: Tensor, lengths: Tensor, target: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
+    """The (B,) distance of (B, N, 3) points from `target` in `unit`s, and (B, N) what each adds to it."""
+
+    def cost(distances: Tensor) -> Tensor:
+        relative = distances / unit[:, None]
+        return relative * (1 + relative / FAR)
+
+    gaps, servers = ops.knn(target, points, 2, point_lengths=lengths)
+    uncovered, fallback, server = cost(gaps[..., 0]), cost(gaps[..., 1]), servers[..., 0]
+    # Where the truth contains the scan, only the measured point itself may score by that. Piling others on it
+    # would lower the distance, and be no better a shape.
+    exact = gaps[..., 0] <= COINCIDENT
+    counted = real_rows(points, lengths) & (
+        server.new_zeros(points.shape[:2]).scatter_add(1, server, exact.long()) == 0
+    )
+    nearest = ops.knn_indices(points, target.where(~exact[..., None], torch.nan), 1)[..., 0]
+    strays = (ops.gather_rows(target, nearest) - points).square().sum(dim=2).add(1e-12).sqrt()
+    strays = cost(strays) * counted / lengths[:, None]
+    with torch.no_grad():
+        saved = torch.zeros_like(strays).scatter_add(1, server, fallback - uncovered) / target.shape[1]
+        harm = (strays - LASTING_SHARE * saved) / 2
+    return (strays.sum(dim=1) + uncovered.mean(dim=1)) / 2, harm
