@@ -1,4 +1,4 @@
-"""Ablations of either variant: python -m benchmarks.ablations {paper,default} DATA -o FOLDER
+"""Ablations of either variant: python -m benchmarks.ablations {paper,local} DATA -o FOLDER
 
 DATA is anything that `sumi-refiner train` takes. Every row trains for the same time, once for each seed.
 """
@@ -6,21 +6,21 @@ DATA is anything that `sumi-refiner train` takes. Every row trains for the same 
 import argparse
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial as bind
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
+from sumi_refiner.variants import local
+from tabulate import tabulate
 from torch import Tensor
 
-from benchmarks.study import DEVICE, clock, fit, remembered, sample_scores
-from sumi_refiner import SUMICompletion, SUMIRefiner, diffusion, ops
-from sumi_refiner.data.layouts import open_data
+from benchmarks.study import DEVICE, add_common_arguments, clock, remembered, sample_scores, train_for
+from sumi_refiner import SUMICompletion, metrics, ops
+from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import Data
+from sumi_refiner.diffusion import Sampler
 from sumi_refiner.geometry import mirrors
-from sumi_refiner.geometry.frame import spread_frame
-from sumi_refiner.nn import local_denoiser
 
 STEP_COUNTS = (1, 2, 3, 4, 10, 50, 200)
 
@@ -45,19 +45,19 @@ def paper_designs(coarse: int) -> dict[str, Design]:
     }
 
 
-def default_designs(coarse: int) -> dict[str, Design]:
+def local_designs(coarse: int) -> dict[str, Design]:
     def zeroed(owner: object, name: str) -> Design:
         """The same network at the same cost, with zeros in place of what one function finds."""
         function = getattr(owner, name)
         return Design({}, mock.patch.object(owner, name, lambda *given: _zeros_like(function(*given))))
 
     return {
-        "default": Design({}, swept=True),
+        "local": Design({}, swept=True),
         "T = 0": Design({"num_train_timesteps": 0}),
-        "two passes that see no x_t": zeroed(local_denoiser, "neighbour_offsets"),
-        "x_t without noise": zeroed(SUMIRefiner, "_noise"),
-        "no cells": zeroed(local_denoiser, "claimed_cells"),
-        "no mirror images": Design({}, mock.patch.object(local_denoiser, "mirror_to_fit", _unmirrored)),
+        "two passes that see no x_t": zeroed(local, "neighbour_offsets"),
+        "x_t without noise": zeroed(Sampler, "noise"),
+        "no cells": zeroed(local, "claimed_cells"),
+        "no mirror images": Design({}, mock.patch.object(local, "mirror_to_fit", _unmirrored)),
         "paper, T = 200": Design({"variant": "paper"}),
     }
 
@@ -71,23 +71,22 @@ def _unmirrored(surface: mirrors.Surface, prediction: Tensor) -> mirrors.Mirrore
     return mirrors.mirror(surface, prediction.new_zeros(len(prediction), 3, 3), prediction[:, :1])
 
 
-def with_leak(model: SUMICompletion, partial: Tensor, target: Tensor) -> Tensor:
-    """The dense cloud when x_t is the clean target. A network that gains nothing is not reading x_t."""
-    coarse = model(partial, num_inference_steps=1).coarse
+@torch.no_grad()
+def score_with_leak(model: SUMICompletion, pair: tuple[np.ndarray, ...]) -> float:
+    """CD-L1 x 1000 when x_t is the clean target. A network that gains nothing is not reading x_t."""
+    partial, target = (torch.from_numpy(cloud)[None].to(DEVICE) for cloud in pair)
     clean = ops.gather_rows(target, ops.farthest_points(target, model.config["fine_points"]))
-    clean = spread_frame(coarse, model.fine.denoiser.RADIUS).enter(clean)
-    loop = diffusion.reverse_loop
+    step = model.fine.denoiser.step
 
-    def leaking_loop(scheduler, denoise, *rest):
-        # A clean x_t means t = 0 to the paper's variant. The default one goes by t to tell its steps apart.
-        timed = model.fine.variant == "local"
-        return loop(scheduler, lambda _, time: denoise(clean, time * timed), *rest)
+    def leaking_step(state, _, time):
+        # A clean x_t means t = 0 to the paper's variant. The local one goes by t to tell its steps apart.
+        return step(state, state.layout.frame.enter(clean), time * (model.fine.variant == "local"))
 
-    with mock.patch.object(diffusion, "reverse_loop", leaking_loop):
-        return model(partial, num_inference_steps=2).dense
+    with mock.patch.object(model.fine.denoiser, "step", leaking_step):
+        return 1000 * metrics.chamfer_l1(model(partial, num_inference_steps=2).dense, target).item()
 
 
-def run(arguments: argparse.Namespace, data: Data, design: Design, seed: int) -> dict:
+def run(arguments: argparse.Namespace, data: Data, name: str, design: Design, seed: int) -> dict:
     """Train and score one row. The point counts keep the paper's ratios: 1 to 2 to 16."""
     coarse = arguments.coarse_points
     sizes = {"coarse_points": coarse, "fine_points": 2 * coarse, "dense_points": 16 * coarse}
@@ -95,21 +94,16 @@ def run(arguments: argparse.Namespace, data: Data, design: Design, seed: int) ->
     torch.manual_seed(seed)
     model = SUMICompletion(**(sizes | widths | design.options)).to(DEVICE)
 
-    def loss(partial: Tensor, target: Tensor) -> Tensor:
-        return model.loss(model(partial, target=target), target)
-
     rate = arguments.paper_rate if model.fine.variant == "paper" else arguments.rate
-    result = {"samples": fit(loss, [(model, rate)], data.train, arguments.seconds, seed)}
+    settings = {"learning_rate": rate, "precision": arguments.precision, "seed": seed}
+    result = {"samples": train_for(arguments.seconds, model, data, arguments.output / name, **settings)}
     model.eval()
 
-    def score(predict, split: str = "test") -> float:
-        return np.mean(sample_scores(torch.autocast(DEVICE.type, torch.bfloat16)(predict), data.split(split)))
-
-    result["test"] = score(lambda partial, _: model(partial).dense)
+    result["test"] = np.mean(sample_scores(model, data.test))
     if design.swept:
-        result["leak"] = score(bind(with_leak, model), "val")
+        result["leak"] = np.mean([score_with_leak(model, pair) for pair in data.val])
         for steps in STEP_COUNTS:
-            result[str(steps)] = score(lambda x, _, n=steps: model(x, num_inference_steps=n).dense, "val")
+            result[str(steps)] = np.mean(sample_scores(model, data.val, num_inference_steps=steps))
     cloud = torch.from_numpy(data.test[0][0])[None].to(DEVICE)
     with torch.no_grad():
         start, calls = clock(), 0
@@ -125,30 +119,29 @@ def print_tables(results: dict[str, list[dict]]) -> None:
         values = [result[key] for result in runs]
         return f"{np.mean(values):.2f} ± {np.std(values, ddof=len(values) > 1):.2f}"
 
-    print("| | parameters | samples | ms a cloud | test CD-L1 |\n" + "|---" * 5 + "|")
-    for name, runs in results.items():
-        means = [np.mean([result[key] for result in runs]) for key in ("parameters", "samples", "ms")]
-        print(f"| {name} | {' | '.join(f'{mean:,.0f}' for mean in means)} | {cell(runs, 'test')} |")
+    def means(runs: list[dict]) -> list[str]:
+        return [
+            f"{np.mean([result[key] for result in runs]):,.0f}" for key in ("parameters", "samples", "ms")
+        ]
+
+    table = bind(tabulate, tablefmt="github", disable_numparse=True)
+    rows = [[name, *means(runs), cell(runs, "test")] for name, runs in results.items()]
+    print(table(rows, ["", "parameters", "samples", "ms per cloud", "test CD-L1"]), end="\n\n")
     keys = [*map(str, STEP_COUNTS), "leak"]
-    print(f"\n| validation CD-L1 by steps | {' | '.join(keys)} |\n" + "|---" * (len(keys) + 1) + "|")
-    for name, runs in results.items():
-        if "leak" in runs[0]:
-            print(f"| {name} | {' | '.join(cell(runs, key) for key in keys)} |")
+    rows = [[name, *(cell(runs, key) for key in keys)] for name, runs in results.items() if "leak" in runs[0]]
+    print(table(rows, ["validation CD-L1 by steps", *keys]))
 
 
 def main() -> None:
-    studies = {"paper": paper_designs, "default": default_designs}
+    studies = {"paper": paper_designs, "local": local_designs}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("study", choices=studies)
-    parser.add_argument("data", type=Path)
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, help="finished runs here are not repeated"
-    )
+    add_common_arguments(parser)
     parser.add_argument("--seconds", type=float, default=30, help="of training, for each row and seed")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--coarse-points", type=int, default=128, help="1024 is the paper's size")
     parser.add_argument("--width", type=int, default=96, help="of LSTNet")
-    parser.add_argument("--rate", type=float, default=5e-3, help="the default variant's learning rate")
+    parser.add_argument("--rate", type=float, default=5e-3, help="the local variant's learning rate")
     parser.add_argument("--paper-rate", type=float, default=5e-3, help="the paper variant's")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
@@ -160,9 +153,10 @@ def main() -> None:
     results: dict[str, list[dict]] = {name: [] for name in designs}
     for seed in range(arguments.seeds):
         for name, design in designs.items():
-            path = arguments.output / f"{name}, seed {seed}.json"
+            title = f"{name}, seed {seed}"
             with design.cut:
-                results[name].append(remembered(path, bind(run, arguments, data, design, seed)))
+                compute = bind(run, arguments, data, title, design, seed)
+                results[name].append(remembered(arguments.output / f"{title}.json", compute))
     print_tables(results)
 
 

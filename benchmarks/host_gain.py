@@ -1,45 +1,72 @@
 """What a patch gains on a host: python -m benchmarks.host_gain HOST DATA -o FOLDER
 
-Trains the stock host, then gives the same further time to the stock host and to patched ones. AdaPoinTr is
-the real one, shrunk by its config (set SUMI_POINTR). "narrow" is our own small SymmCompletion-like network.
+Trains the stock host, then gives each arm the same further time, or none. AdaPoinTr is the real one, shrunk
+by its config (set SUMI_POINTR). "narrow" is our own small SymmCompletion-like network.
 """
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial as bind
-from pathlib import Path
-from unittest import mock
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
+from tabulate import tabulate
 from torch import Tensor, nn
 
 from benchmarks.narrow_symm import NarrowSymmCompletion
 from benchmarks.real_hosts import build_host
-from benchmarks.study import BATCH, DEVICE, fit, paired_change, remembered, sample_scores
+from benchmarks.study import BATCH, DEVICE, add_common_arguments, remembered, sample_scores, train_for
 from benchmarks.timing import measure
 from sumi_refiner import metrics, ops
-from sumi_refiner.data.layouts import open_data
+from sumi_refiner.adapters import patch
+from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import Data
-from sumi_refiner.geometry.surface import fill_padding
+from sumi_refiner.evaluation.comparison import paired_change
+from sumi_refiner.training.settings import PRESETS
 
 SCAN_POINTS, DENSE_POINTS = 1024, 4096
-# As on PCN, where 2,048 diffused points carry 16,384.
-GROUP_SIZE = 8
-REFINER_RATE = 5e-3
+# As on PCN, where 2,048 diffused points take 16,384 along.
+LOCAL = {"variant": "local", "group_size": 8}
+LOCAL_RATE = 5e-3
 # At a batch of 8, Muon's step on AdaPoinTr's 1,024-wide layers takes as long as the batch itself.
 HOST_BATCHES = {"AdaPoinTr": 32, "narrow": 8}
-# Each arm's options for `patch` (None for the stock host), and the host's rate as a share of its first.
-ARMS: dict[str, tuple[dict | None, float]] = {
-    "stock, trained on at 0.1 of the rate": (None, 0.1),
-    "stock, trained on at 0.03 of the rate": (None, 0.03),
-    "patched, host frozen": ({"freeze_host": True}, 0),
-    "patched, host frozen, T = 0": ({"freeze_host": True, "num_train_timesteps": 0}, 0),
-    "patched, trained jointly": ({}, 0.03),
+
+
+class Arm(NamedTuple):
+    """`options` are for `patch`, or None for the stock host. `host_share` is of the host's first rate."""
+
+    title: str
+    options: dict | None
+    refiner_rate: float = 0
+    host_share: float = 0
+
+
+ARMS = {
+    "stock-0.1": Arm("stock, trained on at 0.1 of the rate", None, host_share=0.1),
+    "stock-0.03": Arm("stock, trained on at 0.03 of the rate", None, host_share=0.03),
+    "universal": Arm("patch(host), no training", {}),
+    "universal-tuned": Arm(
+        "the same, fine-tuned, host frozen", {"freeze_host": True}, PRESETS["refiner"].learning_rate
+    ),
+    "local": Arm("local, host frozen", LOCAL | {"freeze_host": True}, LOCAL_RATE),
+    "local-one-pass": Arm(
+        "local, host frozen, T = 0", LOCAL | {"freeze_host": True, "num_train_timesteps": 0}, LOCAL_RATE
+    ),
+    "local-joint": Arm("local, trained jointly", LOCAL, LOCAL_RATE, 0.03),
 }
+
+
+class Merged(nn.Module):
+    """The control that costs nothing: a host's cloud together with the scan."""
+
+    def __init__(self, host: nn.Module) -> None:
+        super().__init__()
+        self.host = host
+
+    def forward(self, partial: Tensor) -> Tensor:
+        return torch.cat([self.host(partial)[-1], partial], dim=1)
 
 
 def new_host(name: str) -> nn.Module:
@@ -60,72 +87,54 @@ def new_host(name: str) -> nn.Module:
     ranking = host.base_model.query_ranking
     ranking.forward = torch.autocast(DEVICE.type, enabled=False)(ranking.forward)
     host.loss_func.forward = lambda cloud, target: metrics.chamfer_l1(cloud, target).mean()
+    # The host sorts whole distance matrices, which would take much of the time that it is given.
+    for module in sys.modules.keys() & {"models.AdaPoinTr", "models.Transformer_utils"}:
+        sys.modules[module].knn_point = _knn_point
     return host.to(DEVICE)
-
-
-@contextmanager
-def quick_training(model: nn.Module) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
-    """Give the model's loss, with the host compiled and on our kNN, to see more samples in the same time."""
-    host_pass = "run_host" if hasattr(model, "fine") else "forward"
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(model, host_pass, torch.compile(getattr(model, host_pass))))
-        for name in sys.modules.keys() & {"models.AdaPoinTr", "models.Transformer_utils"}:
-            stack.enter_context(mock.patch.object(sys.modules[name], "knn_point", _knn_point))
-        yield bind(host_loss, model)
 
 
 def _knn_point(k: int, points: Tensor, queries: Tensor) -> Tensor:
     return ops.knn_indices(queries, points, k)
 
 
-def host_loss(model: nn.Module, partial: Tensor, target: Tensor) -> Tensor:
-    losses = model.get_loss(model(partial), target)
-    return sum(losses) if len(losses) == 2 else losses[0]
-
-
-def scores(model: nn.Module, data: Data) -> dict[str, list[float]]:
-    model.eval()
-    found = {}
-    for name in ("val", "test"):
-        found[name] = sample_scores(lambda partial, _: model(partial)[-1], data.split(name))
+def result(model: nn.Module, data: Data, samples: int) -> dict:
+    found = {name: sample_scores(model, data.split(name)) for name in ("val", "test")}
     if not hasattr(model, "fine"):
-        found["merged"] = sample_scores(
-            lambda partial, _: torch.cat([model(partial)[-1], fill_padding(partial)], dim=1), data.test
-        )
-    return found
+        found["merged"] = sample_scores(Merged(model), data.test)
+    return found | {"samples": samples, "parameters": sum(map(torch.numel, model.parameters()))}
 
 
 def trained(arguments: argparse.Namespace, options: dict | None) -> nn.Module:
     host = new_host(arguments.host)
     host.load_state_dict(safetensors.torch.load_file(arguments.output / "stock.safetensors"))
-    if options is None:
-        return host
-    from sumi_refiner.adapters import patch
-
-    return patch(host, group_size=GROUP_SIZE, **options)
+    return host if options is None else patch(host, **options)
 
 
 def train_stock(arguments: argparse.Namespace, data: Data) -> dict:
     torch.manual_seed(0)
-    host = new_host(arguments.host)
-    batch_size = HOST_BATCHES[arguments.host]
-    with quick_training(host) as loss:
-        samples = fit(loss, [(host, arguments.rate)], data.train, 60 * arguments.minutes, 0, batch_size)
+    host, batch_size = new_host(arguments.host), HOST_BATCHES[arguments.host]
+    settings = {"learning_rate": arguments.rate, "precision": arguments.precision}
+    samples = train_for(
+        60 * arguments.minutes, host, data, arguments.output / "stock", batch_size, **settings
+    )
     safetensors.torch.save_file(host.state_dict(), arguments.output / "stock.safetensors")
-    return scores(host, data) | {"samples": samples, "parameters": sum(map(torch.numel, host.parameters()))}
+    return result(host, data, samples)
 
 
-def train_arm(arguments: argparse.Namespace, data: Data, options: dict | None, share: float) -> dict:
+def train_arm(arguments: argparse.Namespace, data: Data, name: str) -> dict:
     torch.manual_seed(1)
-    model = trained(arguments, options).train()
-    host = nn.ModuleList(child for name, child in model.named_children() if name != "fine")
-    rates = [(host, share * arguments.rate)] if share else []
-    if options is not None:
-        rates.append((model.fine, REFINER_RATE))
-    batch_size = HOST_BATCHES[arguments.host] if share else BATCH
-    with quick_training(model) as loss:
-        samples = fit(loss, rates, data.train, 60 * arguments.further_minutes, 1, batch_size)
-    return scores(model, data) | {"samples": samples, "parameters": sum(map(torch.numel, model.parameters()))}
+    arm = ARMS[name]
+    model, host_rate = trained(arguments, arm.options), arm.host_share * arguments.rate
+    if not (arm.refiner_rate or host_rate):
+        return result(model, data, 0)
+    settings = {"learning_rate": arm.refiner_rate or host_rate, "precision": arguments.precision, "seed": 1}
+    if arm.refiner_rate:
+        settings["host_rate_share"] = host_rate / arm.refiner_rate
+    batch_size = HOST_BATCHES[arguments.host] if host_rate else BATCH
+    seconds = 60 * arguments.further_minutes
+    return result(
+        model, data, train_for(seconds, model, data, arguments.output / name, batch_size, **settings)
+    )
 
 
 @torch.no_grad()
@@ -139,12 +148,10 @@ def time_ratio(arguments: argparse.Namespace, data: Data, options: dict, count: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("host", choices=["AdaPoinTr", "narrow"])
-    parser.add_argument("data", type=Path)
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, help="finished runs here are not repeated"
-    )
+    add_common_arguments(parser)
+    parser.add_argument("--arms", nargs="*", choices=ARMS, default=list(ARMS), help="all by default")
     parser.add_argument("--minutes", type=float, default=20, help="for the stock host")
-    parser.add_argument("--further-minutes", type=float, default=4, help="for each arm; 0 stops before them")
+    parser.add_argument("--further-minutes", type=float, default=4, help="for each arm that trains")
     parser.add_argument("--rate", type=float, default=3e-3, help="the stock host's learning rate")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
@@ -153,34 +160,34 @@ def main() -> None:
 
     first = remembered(arguments.output / "stock.json", bind(train_stock, arguments, data))
     print(f"stock host: validation {np.mean(first['val']):.2f} after {first['samples']} samples", flush=True)
-    if not arguments.further_minutes:
-        return
-    results = {
-        name: remembered(arguments.output / f"{name}.json", bind(train_arm, arguments, data, *arm))
-        for name, arm in ARMS.items()
-    }
-    results = {"stock, before the further training": first} | results
-    stock = min((row for row in results.values() if "merged" in row), key=lambda row: np.mean(row["val"]))
+    rows = [(Arm("stock", None), first)] + [
+        (ARMS[name], remembered(arguments.output / f"{name}.json", bind(train_arm, arguments, data, name)))
+        for name in arguments.arms
+    ]
+    stock = min((row for _, row in rows if "merged" in row), key=lambda row: np.mean(row["val"]))
+    rows.append(
+        (Arm("best stock, merged with the scan", None), stock | {"val": None, "test": stock["merged"]})
+    )
 
-    heads = "parameters | samples | val | test | against stock | against merged"
-    print(f"| | {heads} | time, one cloud | time, {BATCH} clouds |\n" + "|---" * 9 + "|")
-    for name, row in (
-        results | {"best stock, merged with the scan": stock | {"test": stock["merged"]}}
-    ).items():
-        options = ARMS.get(name, (None,))[0]
-        cells = [
+    table = [
+        [
+            arm.title,
             f"{row['parameters']:,}",
             f"{row['samples']:,}",
-            f"{np.mean(row['val']):.2f}" if name in results else "",
-            f"{np.mean(row['test']):.2f}",
-            paired_change(row["test"], stock["test"], data.test),
-            paired_change(row["test"], stock["merged"], data.test),
+            *(f"{np.mean(row[split]):.2f}" if row[split] else "" for split in ("val", "test")),
             *(
-                "1x" if options is None else f"{time_ratio(arguments, data, options, n):.2f}x"
-                for n in (1, BATCH)
+                str(paired_change(stock[base], row["test"], data.test.labels, data.protocol.by_category))
+                for base in ("test", "merged")
+            ),
+            *(
+                "1x" if arm.options is None else f"{time_ratio(arguments, data, arm.options, count):.2f}x"
+                for count in (1, BATCH)
             ),
         ]
-        print(f"| {name} | {' | '.join(cells)} |")
+        for arm, row in rows
+    ]
+    headings = ["", "parameters", "samples", "val", "test", "against best stock", "against merged"]
+    print(tabulate(table, [*headings, "time, one cloud", f"{BATCH} clouds"], "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

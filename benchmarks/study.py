@@ -1,78 +1,48 @@
-"""What the accuracy studies share: training on a time budget, scores by sample, and paired intervals."""
+"""What the accuracy studies share: the trainer's settings for a time budget, and results that are kept."""
 
-import itertools
+import argparse
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sumi_refiner.data.batches import Draw, load_batches, training_draws
-from sumi_refiner.data.splits import Split
-from sumi_refiner.metrics import chamfer_l1
-from sumi_refiner.training.muon import Muon
+from sumi_refiner.data.splits import Data, Split
+from sumi_refiner.training import evaluate, train
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH = 8
 # Time on this process's CPU does not depend on what else the machine is doing.
 clock = time.perf_counter if DEVICE.type == "cuda" else time.process_time
+# The rate falls to zero, so the last weights are the result and one short validation is enough.
+SCHEDULE = {"warmup_steps": 20, "decay_share": 0.6, "val_every": 10**9, "val_samples": BATCH}
 
 
-def fit(
-    loss: Callable[[Tensor, Tensor], Tensor],
-    rates: Iterable[tuple[nn.Module, float]],
-    split: Split,
-    seconds: float,
-    seed: int,
-    batch_size: int = BATCH,
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, help="finished runs here are not repeated"
+    )
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of training")
+
+
+def train_for(
+    seconds: float, model: nn.Module, data: Data, run: Path, batch_size: int = BATCH, **settings: Any
 ) -> int:
-    """Minimise `loss(partial, target)` with Muon in bf16 for `seconds`, and return the samples seen.
-
-    Each module of `rates` has its own peak learning rate, which warms up and then falls to zero.
-    """
-    torch.set_flush_denormal(True)
-    optimizers = [(Muon(module, rate, weight_decay=0.02), rate) for module, rate in rates]
-    groups = [(group, rate) for optimizer, rate in optimizers for group in optimizer.param_groups]
-    weights = [weight for group, _ in groups for weight in group["params"]]
-    draws = training_draws(len(split), batch_size, seed, range(10**9))
-    for step, batch in enumerate(load_batches(split, draws, 0, DEVICE)):
-        if step < 2:  # The first step loads and compiles kernels, which is not training.
-            start = clock()
-        left = 1 - (clock() - start) / seconds
-        if left <= 0:
-            break
-        for group, rate in groups:
-            group["lr"] = rate * min((step + 1) / 20, 1, left / 0.6)
-        with torch.autocast(DEVICE.type, torch.bfloat16):
-            value = loss(batch.partial, batch.target)
-        value.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True, foreach=True)
-        for optimizer, _ in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    return step * batch_size
+    """Train `model` in place with Muon, or go on with an interrupted `run`, and return the samples seen."""
+    settings |= SCHEDULE | {"batch_size": batch_size, "max_seconds": seconds}
+    return (
+        batch_size
+        * train(data, run, preset="scratch", model=model, resume=True, clock=clock, **settings).step
+    )
 
 
-@torch.no_grad()
-def sample_scores(predict: Callable[[Tensor, Tensor], Tensor], split: Split) -> list[float]:
-    """CD-L1 x 1000 of `predict(partial, target)` for each sample. Only a leak test reads the target."""
-    rows = iter(range(len(split)))
-    draws = iter(lambda: [Draw(row) for row in itertools.islice(rows, BATCH)], [])
-    batches = load_batches(split, draws, 0, DEVICE)
-    scores = [chamfer_l1(predict(batch.partial, batch.target), batch.target) for batch in batches]
-    return (1000 * torch.cat(scores)).tolist()
-
-
-def paired_change(scores: Sequence[float], baseline: Sequence[float], split: Split) -> str:
-    """The change of the mean from `baseline`, with a 95% bootstrap interval that resamples whole shapes."""
-    shapes = np.unique([label.shape for label in split.labels], return_inverse=True)[1]
-    ours, theirs = np.bincount(shapes, scores), np.bincount(shapes, baseline)
-    picks = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
-    low, high = np.quantile(ours[picks].sum(1) / theirs[picks].sum(1) - 1, [0.025, 0.975])
-    return f"{ours.sum() / theirs.sum() - 1:+.1%} ({low:+.1%} to {high:+.1%})"
+def sample_scores(model: nn.Module, split: Split, **options: Any) -> list[float]:
+    """CD-L1 x 1000 of each sample."""
+    return evaluate(model, split, **options).per_sample["cd_l1"].tolist()
 
 
 def remembered(path: Path, compute: Callable[[], dict]) -> dict:
