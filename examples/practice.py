@@ -1,79 +1,50 @@
-"""What the examples share: scans to learn from, a plain training loop, and the score."""
+"""What the examples share: shapes to learn from, the score, and the hosts' options."""
 
 import argparse
-from collections.abc import Callable, Iterable
+import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
+import trimesh
 from torch import Tensor, nn
-from tqdm import trange
 
-from sumi_refiner.data.augment import block, varied_shape
-from sumi_refiner.data.layouts import open_data
-from sumi_refiner.data.simulate import simulate_pair
-from sumi_refiner.metrics import chamfer_l1
+from sumi_refiner import SUMIRefiner
+from sumi_refiner.data import open_data
+from sumi_refiner.data.splits import Data
+from sumi_refiner.training import evaluate, train
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-Pair = tuple[np.ndarray, np.ndarray]
+_SCRATCH = tempfile.TemporaryDirectory()
 
 
-class Scans(NamedTuple):
-    """`draw` gives a random (partial, complete) pair to train on, and `held_out` the pairs to score."""
-
-    draw: Callable[[np.random.Generator], Pair]
-    held_out: Callable[[], Iterable[Pair]]
+def temporary_folder() -> Path:
+    """A new folder, which is removed when the program ends."""
+    return Path(tempfile.mkdtemp(dir=_SCRATCH.name))
 
 
-def generated_scans(scan_points: int = 2048, target_points: int = 16384) -> Scans:
-    """Simulated depth scans of random boxes, prisms and cylinders: no download, and no benchmark."""
-    bases = [block((1, 0.5, 0.7), (0, 0, 0), sides) for sides in (4, 6, 24)]
-
-    def draw(rng: np.random.Generator) -> Pair:
-        shape = varied_shape(bases, int(rng.integers(len(bases))), rng)
-        return simulate_pair(
-            [shape], 0, rng, scan_points=scan_points, target_points=target_points, augment=False, turn=False
-        )
-
-    return Scans(draw, lambda: (draw(np.random.default_rng([1, index])) for index in range(4)))
-
-
-def load_scans(folder: Path | None) -> Scans:
-    """Any data that `sumi-refiner train` reads, scored on its validation split; or else generated scans."""
+def load_data(folder: Path | None = None, **options: int) -> Data:
+    """Any data that `sumi-refiner train` reads, or else random prisms and cylinders: no download."""
     if folder is None:
-        return generated_scans()
-    data = open_data(folder, augment=False, turn=False)
-    return Scans(
-        lambda rng: data.train.sample(int(rng.integers(len(data.train))), rng),
-        lambda: (data.val[index] for index in range(len(data.val))),
-    )
+        folder, rng = temporary_folder(), np.random.default_rng(0)
+        for number in range(40):
+            prism = trimesh.creation.cylinder(radius=0.5, height=1, sections=rng.choice([4, 6, 24]))
+            prism.apply_scale(rng.uniform(0.4, 1, 3)).export(folder / f"{number}.stl")
+        options["views"] = 1
+    return open_data(folder, augment=False, turn=False, **options)
 
 
-def train(model: nn.Module, scans: Scans, steps: int, batch: int, levels: slice = slice(-1, None)) -> None:
-    """Minimise the CD-L1 of some `levels` of the model's clouds, by default the last alone."""
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 2e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    rng = np.random.default_rng(0)
-    model.train()
-    for _ in trange(steps, desc="training", leave=False, disable=None):
-        partial, target = _stacked([scans.draw(rng) for _ in range(batch)])
-        losses = [chamfer_l1(cloud, target).mean() for cloud in model(partial)[levels]]
-        optimizer.zero_grad()
-        torch.stack(losses).sum().backward()
-        optimizer.step()
-        schedule.step()
+def score(model: nn.Module, data: Data) -> float:
+    """CD-L1 x 1000 on the validation split. Lower is better."""
+    return evaluate(model, data.val).overall["cd_l1"]
 
 
-@torch.no_grad()
-def score(model: nn.Module, scans: Scans, level: int = -1) -> float:
-    """The mean CD-L1 x 1000 of one of the model's clouds on the held-out scans. Lower is better."""
-    model.eval()
-    batches = (_stacked([pair]) for pair in scans.held_out())
-    return (
-        1000
-        * torch.cat([chamfer_l1(model(partial)[level], target) for partial, target in batches]).mean().item()
-    )
+def fine_tune(patched: nn.Module, data: Data, steps: int, batch: int, run: Path | None = None) -> None:
+    """Train a patched network's refiner, give it the best of the run, and print its score."""
+    run = run or temporary_folder()
+    train(data, run, model=patched, max_steps=steps, batch_size=batch, progress=True)
+    patched.fine = SUMIRefiner.from_pretrained(run).to(DEVICE)
+    print(f"fine-tuned: CD-L1 {score(patched, data):.3f}")
 
 
 def host_arguments(description: str | None, config: str) -> argparse.Namespace:
@@ -86,9 +57,11 @@ def host_arguments(description: str | None, config: str) -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, help="a benchmark or your own shapes; by default, generated shapes"
     )
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=0, help="of fine-tuning; none by default")
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("-o", "--output", type=Path, help="a folder to save the trained refiner in")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="a new folder for the run, which is a saved refiner"
+    )
     return parser.parse_args()
 
 
@@ -97,7 +70,3 @@ def stock_weights(checkpoint: Path) -> dict[str, Tensor]:
     saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
     weights = saved["model" if "model" in saved else "base_model"]
     return {name.removeprefix("module."): value for name, value in weights.items()}
-
-
-def _stacked(pairs: list[Pair]) -> list[Tensor]:
-    return [torch.from_numpy(np.stack(clouds)).to(DEVICE) for clouds in zip(*pairs, strict=True)]

@@ -1,4 +1,4 @@
-"""Train SUMI on a frozen AdaPoinTr, and print the score before and after."""
+"""Score AdaPoinTr as it is, patched with no training, and with the refiner fine-tuned."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import practice
 
 arguments = practice.host_arguments(__doc__, config="cfgs/PCN_models/AdaPoinTr.yaml")
-scans = practice.load_scans(arguments.data)
+data = practice.load_data(arguments.data)
 torch.manual_seed(0)
 
 # The stock model, with our operators in place of its CUDA extensions.
@@ -26,11 +26,10 @@ model = AdaPoinTr(EasyDict(config["model"])).to(practice.DEVICE)
 if arguments.checkpoint:
     model.load_state_dict(practice.stock_weights(arguments.checkpoint))
 else:
-    print("No --checkpoint: the host has random weights, so the scores show only that the refiner learns.")
-print(f"stock AdaPoinTr: CD-L1 {practice.score(model, scans):.3f}")
+    print("No --checkpoint: the host has random weights, so the scores show little.")
+print(f"stock AdaPoinTr: CD-L1 {practice.score(model, data):.3f}")
 
 model = patch(model, freeze_host=True)
-practice.train(model, scans, arguments.steps, arguments.batch)
-print(f"with SUMI: CD-L1 {practice.score(model, scans):.3f}")
-if arguments.output:
-    model.fine.save_pretrained(arguments.output)
+print(f"patched, with no training: CD-L1 {practice.score(model, data):.3f}")
+if arguments.steps:
+    practice.fine_tune(model, data, arguments.steps, arguments.batch, arguments.output)

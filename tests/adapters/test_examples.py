@@ -18,6 +18,14 @@ def test_a_network_of_ones_own_learns(monkeypatch, capsys):
     assert fine < coarse < untrained
 
 
+def test_a_plain_network_gains_with_no_training(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["any_network.py", "9"])
+    runpy.run_path(str(EXAMPLES / "any_network.py"))
+    stock, patched, tuned = map(float, re.findall(r"CD-L1 (\S+)", capsys.readouterr().out))
+    assert tuned <= patched < stock
+
+
 @pytest.mark.parametrize("example", ["finetune.yaml", "paper.yaml"])
 @pytest.mark.parametrize("name", ["AdaPoinTr", "SymmCompletion"])
 def test_the_yaml_files_describe_the_stock_pcn_model(name, example):

@@ -140,5 +140,5 @@ def test_the_example_script_improves_a_stock_checkpoint(name, checkout):
     write_config(name, checkout, "finetune.yaml")
     options = ["--config", "finetune.yaml", "--checkpoint", "stock.pth", "--steps", "4", "--batch", "1"]
     output = run(checkout, EXAMPLES / name.lower() / "finetune.py", checkout, *options, "-o", "refiner")
-    before, after = map(float, re.findall(r"CD-L1 (\S+)", output))
-    assert after < before and (checkout / "refiner/model.safetensors").is_file()
+    stock, patched, tuned = map(float, re.findall(r"^\D+: CD-L1 (\S+)", output, re.MULTILINE))
+    assert tuned <= patched and tuned < stock and (checkout / "refiner/model.safetensors").is_file()
