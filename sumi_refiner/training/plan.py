@@ -107,7 +107,7 @@ def make_model(settings: Settings, data: Data, run: Run) -> SUMICompletion | SUM
                 f"the weights to start from ({settings.start_from}) do not fit {settings.model_args}; "
                 "to train a new model, use --preset scratch"
             ) from error
-        model.source_folder = getattr(start, "source_folder", None)
+        model.source_folder = start.source_folder
     return model
 
 
@@ -115,6 +115,4 @@ def load_model(kind: Any, folder: str | os.PathLike[str] | None) -> Any:
     """Load a `SUMICompletion` or a `SUMIRefiner` from `folder`, or without one the bundled model."""
     if folder is None:
         return kind.from_pretrained(BUNDLED) if kind is SUMICompletion else kind.from_pretrained()
-    model = kind.from_pretrained(folder)
-    model.source_folder = Path(folder).absolute()
-    return model
+    return kind.from_pretrained(Path(folder))

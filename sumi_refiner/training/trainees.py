@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sumi_refiner.adapters.patching import Wrapper
 from sumi_refiner.data.batches import Batch
 from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.refiner import SUMIRefiner
@@ -32,7 +33,7 @@ class Trainee(nn.Module):
     def trains_in(self, folder: Path) -> None:
         """From now on, the record in `folder` says what the model and its parts have learned from."""
         for module in self.model.modules():
-            if module is self.model or isinstance(module, SUMIRefiner) or hasattr(module, "source_folder"):
+            if module is self.model or hasattr(module, "source_folder"):
                 module.source_folder = folder
 
     def is_host_weight(self, name: str) -> bool:
@@ -77,15 +78,21 @@ class Patched(Trainee):
     starts_useful = True
 
     def forward(self, batch: Batch, generators: list[torch.Generator]) -> Tensor:
+        if self.model.freeze_host:
+            return self.model.refiner_loss(batch.partial, batch.target, generators)
         return self._loss(self.model(batch.partial, generator=generators), batch.target)
 
     def save(self, folder: Path) -> None:
         self.model.fine.save_pretrained(folder)
-        if not self.model.freeze_host:
-            state = self.model.state_dict()
-            write_tensors(
-                folder / HOST_FILE, {name: state[name] for name in filter(self.is_host_weight, state)}
-            )
+        if self.model.freeze_host:
+            return
+        if isinstance(self.model, Wrapper):
+            weights = self.model.host.state_dict()
+        else:
+            weights = {
+                name: value for name, value in self.model.state_dict().items() if self.is_host_weight(name)
+            }
+        write_tensors(folder / HOST_FILE, weights)
 
     def is_host_weight(self, name: str) -> bool:
         return not name.startswith("fine.")

@@ -7,7 +7,6 @@ from benchmarks.small_sets import write_mvp, write_shapenet
 from sumi_refiner import SUMICompletion
 from sumi_refiner.data import open_data
 from sumi_refiner.training import evaluate, train
-from sumi_refiner.training.plan import load_model
 from tests.data.own_files import write_boxes
 from tests.training.runs import QUICK, small_model
 
@@ -23,7 +22,7 @@ def test_training_shapes_are_left_out_by_any_path(boxes, tmp_path):
     train(boxes, run, model=model, max_steps=1, **QUICK)
     (held_out,) = {label.shape for label in open_data(boxes).val.labels}
     shutil.copytree(run / "last", tmp_path / "moved")
-    models = [model, *(load_model(SUMICompletion, folder) for folder in (run, tmp_path / "moved"))]
+    models = [model, *(SUMICompletion.from_pretrained(folder) for folder in (run, tmp_path / "moved"))]
     assert all(scored(each, boxes) == scored(each, boxes, split="all") == {held_out} for each in models)
     assert len(evaluate(model, open_data(boxes, **SIZES).split("all")).labels) == 1
     assert "training shapes: 4 left out" in str(evaluate(model, boxes, **SIZES))
@@ -41,7 +40,7 @@ def test_training_shapes_are_left_out_by_any_path(boxes, tmp_path):
             scored(model, fewer, split=split)
 
     train(write_boxes(tmp_path / "more", 2, seed=2), tmp_path / "next", start_from=run, max_steps=1, **QUICK)
-    assert scored(load_model(SUMICompletion, tmp_path / "next"), boxes) == {held_out}
+    assert scored(SUMICompletion.from_pretrained(tmp_path / "next"), boxes) == {held_out}
 
 
 def test_validation_leaves_out_training_shapes_too(tmp_path):

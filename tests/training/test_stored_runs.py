@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from sumi_refiner import SUMICompletion
 from sumi_refiner.training import evaluate, train
-from sumi_refiner.training.plan import load_model
 from tests.networks import box_corner
 
 
@@ -44,7 +43,7 @@ def test_it_resumes_to_the_same_weights_and_scores(run, boxes):
 
 
 def test_its_training_shapes_are_worked_out_from_its_data(run, boxes, tmp_path):
-    model, sizes = load_model(SUMICompletion, run / "last"), {"scan_points": 64, "target_points": 64}
+    model, sizes = SUMICompletion.from_pretrained(run / "last"), {"scan_points": 64, "target_points": 64}
     assert evaluate(model, boxes, **sizes).origin["training shapes"] == "4 left out"
 
     changed = shutil.copytree(boxes, tmp_path / "changed")

@@ -80,6 +80,13 @@ def test_a_patched_hosts_run_rebuilds_the_model(data, tmp_path, kind, frozen):
     torch.testing.assert_close(rebuilt.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
+def test_a_wrapped_host_is_saved_under_its_own_names(data, tmp_path):
+    host = small_model()
+    train(data, tmp_path, model=patch(host), **STEADY | {"max_steps": 1, "val_samples": 1})
+    torch.testing.assert_close(load_file(tmp_path / "last" / "host.safetensors"), host.state_dict())
+    assert SUMIRefiner.from_pretrained(tmp_path).variant == "universal"
+
+
 def test_samples_of_different_sizes_count_equally(tmp_path):
     model, losses = Nudge(), []
     for sample in ragged_data().train:
