@@ -11,7 +11,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from sumi_refiner.variants import local
 from tabulate import tabulate
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import Data
 from sumi_refiner.diffusion import Sampler
 from sumi_refiner.geometry import mirrors
+from sumi_refiner.variants import local
 
 STEP_COUNTS = (1, 2, 3, 4, 10, 50, 200)
 

@@ -17,7 +17,7 @@ from sumi_refiner.data.splits import Data, Label, Split
 from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.training import evaluate, train
 from sumi_refiner.training.settings import PRESETS
-from tests.networks import VARIANTS, disturbed
+from tests.networks import UPSAMPLING, disturbed
 
 QUICK = {"preset": "tiny", "batch_size": 2, "scan_points": 128, "val_samples": 2}
 KILLED = QUICK | {
@@ -101,7 +101,7 @@ def die_while_saving(data, run):
 def one_of_two(data, folder):
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
-    for variant in VARIANTS:
+    for variant in UPSAMPLING:
         save_file(first_gradients(data, folder / variant, variant), folder / f"{variant}{rank}")
     save_file(ragged_gradients(folder / "ragged"), folder / f"ragged{rank}")
     (folder / f"table{rank}").write_text(table(data))

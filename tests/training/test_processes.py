@@ -70,7 +70,7 @@ def test_two_processes_give_the_gradients_and_table_of_one(boxes, tmp_path):
         for rank in "01"
     ]
     assert finish(*pair) == [0, 0]
-    for variant in runs.VARIANTS:
+    for variant in runs.UPSAMPLING:
         alone = runs.first_gradients(boxes, tmp_path / f"{variant} alone", variant)
         assert max(gradient.abs().max() for gradient in alone.values()) > 1e-2
         for rank in "01":
