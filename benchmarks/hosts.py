@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from benchmarks.real_hosts import CHECKOUT_VARIABLES, build_host, find_checkout
 from benchmarks.timing import Row, Work, compare, print_table
-from sumi_refiner import SUMICompletion
+from sumi_refiner import SUMICompletion, refine
 from sumi_refiner.adapters import patch
 from sumi_refiner.data.augment import block
 from sumi_refiner.data.simulate import simulate_pair
@@ -43,15 +43,26 @@ def untrained(*models: nn.Module) -> str:
 
 
 def patch_row(name: str, stock: nn.Module, device: str) -> Row:
-    patched = patch(copy.deepcopy(stock))
+    patched = patch(copy.deepcopy(stock), variant="local")
     ours, theirs = inference(patched, device), inference(stock, device)
     torch.testing.assert_close(ours(), theirs(), atol=1e-5, rtol=0)
-    row = compare(
-        f"patched {name}, one cloud", ours, f"stock {name}", theirs, target=1 / MOST_TIME, device=device
-    )
+    work = f'{name} patched with variant="local", one cloud'
+    row = compare(work, ours, f"stock {name}", theirs, target=1 / MOST_TIME, device=device)
     return replace(
         row, note=f"{row.seconds / row.peer_seconds:.2f}x the stock time; {untrained(patched, stock)}"
     )
+
+
+def refine_rows(name: str, stock: nn.Module, device: str) -> Iterator[Row]:
+    """An untrained host's cloud is no shape, so `refine` gets a noisy copy of the truth in its place."""
+    partial, target = scans(1, device)
+    works = {
+        "refine, 16,384 points": bind(refine, target + 0.005 * torch.randn_like(target), partial),
+        f"patch({name}), one cloud": inference(patch(copy.deepcopy(stock)), device),
+    }
+    for work, ours in works.items():
+        row = compare(work, ours, f"stock {name}", inference(stock, device), device=device)
+        yield replace(row, note=f"{row.seconds / row.peer_seconds:.2f}x the stock time")
 
 
 def network_row(stock: nn.Module, device: str) -> Row:
@@ -100,6 +111,7 @@ def rows(device: str = "cpu") -> Iterator[Row]:
             continue
         torch.manual_seed(0)
         stock = build_host(name)
+        yield from refine_rows(name, stock, device)
         yield patch_row(name, stock, device)
         if name == "SymmCompletion":
             yield network_row(stock, device)

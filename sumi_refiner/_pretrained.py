@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
 import safetensors.torch
 import torch
+from huggingface_hub.utils import EntryNotFoundError
 from torch import nn
 
 from sumi_refiner._atomic import atomic_path
@@ -16,6 +19,8 @@ from sumi_refiner._atomic import atomic_path
 FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+# Which shapes a model has learned from. Every copy takes it along, so that none is scored on them.
+PROVENANCE_FILE = "trained_on.json"
 
 ModuleT = TypeVar("ModuleT", bound="Pretrained")
 
@@ -53,6 +58,9 @@ class Pretrained(nn.Module, huggingface_hub.ModelHubMixin, library_name="sumi-re
             {name: tensor.contiguous() for name, tensor in self.state_dict().items()},
             self.config,
         )
+        if self.source_folder is not None and (self.source_folder / PROVENANCE_FILE).is_file():
+            with atomic_path(save_directory / PROVENANCE_FILE) as path:
+                shutil.copyfile(self.source_folder / PROVENANCE_FILE, path)
         with atomic_path(save_directory / WEIGHTS_FILE) as path:
             # With the settings beside the weights, a mismatch can be traced to the setting that changed.
             path.write_bytes(safetensors.torch.save(weights, {"config": json.dumps(config)}))
@@ -100,6 +108,8 @@ def _downloaded(repository: str, options: dict[str, Any]) -> Path:
     try:
         folder = Path(huggingface_hub.hf_hub_download(repository, CONFIG_FILE, **options)).parent
         huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE, **options)
+        with suppress(EntryNotFoundError):
+            huggingface_hub.hf_hub_download(repository, PROVENANCE_FILE, **options)
     except Exception as error:  # Its errors have no common base but this, and differ between versions.
         raise FileNotFoundError(
             f"{repository} is no folder, and no saved model could be fetched from the Hugging Face Hub "

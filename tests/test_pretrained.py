@@ -76,7 +76,9 @@ def hub(tmp_path, monkeypatch):
 
     def download(repo_id, filename, **options):
         mock.asked.append((repo_id, filename, options))
-        return str((mock.folder / repo_id / filename).resolve(strict=True))
+        if not (mock.folder / repo_id / filename).exists():
+            raise huggingface_hub.utils.EntryNotFoundError(filename)
+        return str(mock.folder / repo_id / filename)
 
     def upload(api, repo_id, folder_path, **options):
         shutil.copytree(folder_path, mock.folder / repo_id)
@@ -98,7 +100,15 @@ def test_a_model_goes_to_the_hub_and_comes_back(hub):
 
     loaded = SUMIRefiner.from_pretrained("someone/refiner", revision="v1")
     assert torch.equal(loaded(*host_tensors()), refiner(*host_tensors()))
-    assert [options for _, _, options in hub.asked] == [{"revision": "v1"}] * 2
+    assert all(options == {"revision": "v1"} for _, _, options in hub.asked)
+
+
+def test_the_record_of_training_shapes_goes_with_every_copy(hub, tmp_path):
+    small_refiner().save_pretrained("run")
+    (tmp_path / "run/trained_on.json").write_text("[1]")
+    SUMIRefiner.from_pretrained("run").push_to_hub("someone/refiner")
+    SUMIRefiner.from_pretrained("someone/refiner").save_pretrained("copy")
+    assert (tmp_path / "copy/trained_on.json").read_text() == "[1]"
 
 
 def test_a_repository_with_only_a_pickle_is_refused(hub):

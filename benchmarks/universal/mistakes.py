@@ -30,6 +30,8 @@ def imitation(surface: np.ndarray, scan: np.ndarray, count: int, rng: np.random.
     probes = surface[rng.choice(len(surface), 1500)]
     patchy = np.exp(wave(probes, rng, rng.uniform(2, 8))[:, 0] * rng.uniform(0, 1))
     doubt = (unseen_share(probes, scan, rng) ** rng.uniform(0.7, 2) + 0.15 * chance() ** 2) * patchy
+    if chance() < 0.4:  # A far part that is wholly hidden, such as a wing, is little more than a guess.
+        doubt = doubt * (1 + np.clip(distances(probes, scan) / 0.08 - 1, 0, 3) * chance())
     density = np.exp(wave(probes, rng, rng.uniform(4, 25))[:, 0] * 0.7 * chance())
     density = density / (1 + doubt * level / _log_uniform(rng, 0.002, 0.03)) ** rng.uniform(0.7, 1.6)
     if chance() < 0.3:  # Thin parts are missed, or on the contrary crowded.

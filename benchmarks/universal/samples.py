@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.universal.mistakes import imitation, strengthened
-from benchmarks.universal.scans import crop, farthest, one_view, training_shape, wave
+from benchmarks.universal.scans import as_batch, crop, farthest, one_view, training_shape, wave
+from sumi_refiner import ops
 from sumi_refiner.data.augment import block, joined
 from sumi_refiner.geometry.shape import Shape, surface_points, unit_shape
 
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray]
 # Small clouds are cheap, so they come more often.
-COUNTS = {1024: 0.03, 2048: 0.17, 4096: 0.3, 8192: 0.28, 16384: 0.22}
+COUNTS = {1024: 0.03, 2048: 0.17, 4096: 0.3, 8192: 0.27, 16384: 0.22, 49152: 0.01}
 
 
 def random_count(rng: np.random.Generator) -> int:
@@ -55,7 +56,7 @@ def imitated(shapes: Sequence[Shape], rng: np.random.Generator, right: bool) -> 
     else:
         views = [one_view(shape, rng, rng.uniform(0.008, 0.02)) for _ in range(1 + 2 * (rng.random() < 0.05))]
         scan = rng.permutation(np.concatenate(views))[
-            : 2048 if rng.random() < 0.8 else rng.integers(150, 1500)
+            : 2048 if rng.random() < 0.8 else int(40 * 40 ** rng.random())
         ]
     surface = rng.permutation(surface_points(shape, 3 * count, rng))
     if right:
@@ -91,12 +92,20 @@ def _area(shape: Shape) -> float:
 def _finished(
     shape: Shape, scan: np.ndarray, prediction: np.ndarray, cropped: bool, rng: np.random.Generator
 ) -> Sample:
-    truth = surface_points(shape, min(16384, max(len(prediction), 4096)), rng)
+    count = max(len(prediction), int(rng.choice([2048, 4096, 4096, 8192])))
+    truth = surface_points(shape, count, rng)
     if cropped and rng.random() < 0.7:  # As on ShapeNet-55, where the scan is part of the truth.
-        kept = scan[: len(truth) // 4]
-        truth, scan = np.concatenate([kept, rng.permutation(truth)[len(kept) :]]), kept
+        scan = scan[: int(count * rng.choice([0.25, 0.25, 0.5]))]
+        # The truth is no denser where the scan is, so the scan's points take the places of its own.
+        taken = ops.knn_indices(as_batch(scan), as_batch(truth), 1).flatten().numpy()
+        truth = np.concatenate([scan, np.delete(truth, taken, axis=0)])
+    elif rng.random() < 0.03:
+        strays = rng.choice(scan, len(scan) // 100 + 1)
+        scan = np.concatenate([scan, strays + rng.normal(size=strays.shape) * 0.05])
     elif rng.random() < 0.15:
         scan = scan + rng.normal(size=scan.shape) * 0.006 * rng.random() ** 2
-    if rng.random() < 0.08 and len(prediction) >= 2 * len(scan):  # Some hosts append their input.
+    if rng.random() < (0.25 if cropped else 0.05) and len(prediction) >= 2 * len(
+        scan
+    ):  # Some hosts append their input.
         prediction = np.concatenate([rng.permutation(prediction)[len(scan) :], scan])
     return tuple(np.ascontiguousarray(cloud, np.float32) for cloud in (scan, truth, prediction))  # type: ignore[return-value]

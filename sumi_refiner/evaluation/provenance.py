@@ -14,10 +14,10 @@ import numpy as np
 from torch import nn
 
 from sumi_refiner._atomic import atomic_path
+from sumi_refiner._pretrained import PROVENANCE_FILE
 from sumi_refiner.data.layouts import open_data
 from sumi_refiner.data.splits import Data, Identity, naming
 
-PROVENANCE_FILE = "trained_on.json"
 _TOLERANCE = 1e-5  # Of a shape's moments: more than saving it in another format or unit changes them.
 
 

@@ -50,7 +50,7 @@ UNLIKELY = -5.0
 # In the loss, a distance of this many times the mean costs double, so that CD-L2 improves too.
 FAR = 32
 # Of the gap that a point would leave, its neighbours would close some. This much would last.
-LASTING_SHARE = 0.8
+LASTING_SHARE = 0.9
 
 
 class Drawn(NamedTuple):
