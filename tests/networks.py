@@ -61,3 +61,19 @@ def turned(axis, angle):
     """The (3, 3) rotation about a coordinate axis."""
     generator = torch.linalg.cross(torch.eye(3)[axis].expand(3, 3), torch.eye(3))
     return torch.linalg.matrix_exp(angle * generator)
+
+
+def blurred_box(count=2048, seed=0):
+    """A prediction of a box that is blurred on its hidden side, a scan of three faces, and the truth."""
+    size, generator = torch.tensor([1.0, 0.6, 0.4]), torch.Generator().manual_seed(seed)
+
+    def faces(count):
+        points = torch.rand(count, 3, generator=generator) - 0.5
+        axis = torch.multinomial(1 / size, count, replacement=True, generator=generator)
+        side = torch.randint(2, (count,), generator=generator)
+        points[torch.arange(count), axis] = side - 0.5
+        return points * size, side == 1
+
+    (right, seen), (measured, visible) = faces(count), faces(2000)
+    blur = torch.randn(count, 3, generator=generator) * torch.where(seen, 0.01, 0.04)[:, None]
+    return right + blur, measured[visible], faces(max(count, 8192))[0]

@@ -190,13 +190,13 @@ def _describe(survey: Survey) -> tuple[Tensor, Tensor, Tensor]:
         ],
         dim=1,
     )
-    roughness = along(
-        survey.scan_images[:, 0, :, 3:6].mT, (survey.scan_images[:, 0, :, 6:9] - survey.scan.points).mT
-    )
+    rows = torch.arange(MEASURED_NODES, device=places.device) % survey.scan.lengths[:, None]
+    some = find_patches(survey.scan_images, view[:1], rows[:, None])
+    roughness = squared(along(some.normal, some.centroid - some.point))
     whole = [
         survey.spacing.log() + 1,
         (survey.scan.lengths / survey.prediction.lengths).log().clamp(min=-5) / 2 + 1,
-        (squared(roughness[..., :MEASURED_NODES]) + 1e-6).log().mean(dim=(1, 2)) / 4 + 2,
+        (roughness + 1e-6).log().mean(dim=(1, 2, 3)) / 4 + 2,
     ]
     features = [
         lengths,

@@ -176,9 +176,7 @@ class Universal(Variant[State]):
             weights = log_weights.exp() * (self.training | (log_weights > UNLIKELY))
             expected = gather_columns(weights, known.owners) * known.real_candidates[:, None]
             expected[:, 0] *= torch.cat([known.free, known.scan_gaps > COINCIDENT], dim=1)
-            expected = expected.flatten(1)
-            total = known.free.sum(dim=1, keepdim=True)
-            source, first = resample(expected * (total / expected.sum(dim=1, keepdim=True)), known.free)
+            source, first = resample(expected.flatten(1), known.free)
         view, row = source // sources, source % sources
         node, from_scan = known.owners.gather(1, row), row >= count
         scan_row = (row - count).clamp(min=0)

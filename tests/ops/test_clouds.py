@@ -29,3 +29,12 @@ def test_a_pointclouds_brings_its_own_lengths():
     assert ops.farthest_points(cloud, 2).tolist() == [[0, 1]]
     with pytest.raises(ValueError, match="its own lengths"):
         ops.farthest_points(cloud, 2, lengths=lengths)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("index", [-1, 5])
+def test_a_row_outside_its_cloud_is_an_error(batch, index):
+    indices = torch.zeros(batch, 1, dtype=torch.int64)
+    indices[0 if index > 0 else -1] = index
+    with pytest.raises((IndexError, RuntimeError), match=r"(?i)out of"):
+        ops.gather_rows(torch.rand(batch, 5, 3), indices)
