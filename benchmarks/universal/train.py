@@ -40,6 +40,18 @@ class Mixture(Split):
         return imitated(self._shapes, rng, right=kind > 1 - RIGHT)
 
 
+def mixture_data(meshes: Path, pool: Path, val_samples: int = 120) -> Data:
+    """Validation has other shapes than training, and other hosts."""
+    source = open_data(meshes, views=1)
+    splits = {
+        name: Mixture(
+            source.protocol, name, count, sorted(pool.glob(f"{name}/*.npz")), source.split(name).shapes
+        )
+        for name, count in (("train", 10_000), ("val", val_samples))
+    }
+    return Data(source.path, source.protocol, {name: lambda name=name: splits[name] for name in splits})
+
+
 def vary_steps(refiner: SUMIRefiner, args: Any, kwargs: dict[str, Any]) -> None:
     """Train with other step counts too, so that users can trade time for accuracy."""
     if refiner.training and refiner.scheduler is not None:
@@ -57,23 +69,12 @@ def main() -> None:
     parser.add_argument("--start-from", type=Path, help="a saved refiner; by default a new one")
     arguments = parser.parse_args()
 
-    source = open_data(arguments.meshes, views=1)
-    splits = {
-        name: Mixture(
-            source.protocol,
-            name,
-            count,
-            sorted(arguments.pool.glob(f"{name}/*.npz")),
-            source.split(name).shapes,
-        )
-        for name, count in (("train", 10_000), ("val", 120))
-    }
     torch.manual_seed(arguments.seed)
     start = arguments.start_from
     refiner = SUMIRefiner(variant="universal") if start is None else SUMIRefiner.from_pretrained(start)
     refiner.register_forward_pre_hook(vary_steps, with_kwargs=True)
     train(
-        Data(source.path, source.protocol, {name: lambda name=name: splits[name] for name in splits}),
+        mixture_data(arguments.meshes, arguments.pool),
         arguments.output,
         preset="refiner",
         model=refiner,
