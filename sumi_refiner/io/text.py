@@ -100,6 +100,8 @@ def read(path: Path, columns: list[str] | None = None) -> Cloud:
         first = 1 if suffix == ".pts" and len(others) in (1, 4, 7) else 0
         labels = ["intensity"] * first + conventional_names(extra[first:], labels[first:])
     points = np.stack([values[i] for i in layout.axes], axis=1)
+    if len(points) == 3 and len(layout.numeric) > 16 and not (layout.names or columns):
+        raise ValueError("it has three long rows, which may be x, y and z; save it with a row for each point")
     if len(points) > 10 and points[-1].all() and np.allclose(points[-1], points[:-1].sum(axis=0), 1e-5, 0):
         raise ValueError("its last row is the total of the others and not a point; delete it")
     header = None

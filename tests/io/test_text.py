@@ -189,6 +189,7 @@ def test_unnamed_colours_are_taken_only_when_one_reading_fits(tmp_path, extra, c
         ("x,y,z,note\n" + table('{x},{y},{z},"a'), "quote"),
         ("x,y,z,note\n" + table('{x},{y},{z},"')[:-2], "quote"),
         (PLAIN.replace(".", ",") * 200 + "1.234 2 3\n", "line 601"),
+        (("1.5 2.5 " * 20 + "\n") * 3, "a row for each point"),
         ("2\n" + PLAIN, "more than the 2"),
     ],
     ids=lambda value: value[:16],
