@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner.ops.clouds import Batch
+from sumi_refiner.ops.matching import match
 
 BACKENDS = ("torch", "numba", "triton", "pytorch3d")
 
@@ -87,6 +88,21 @@ def _farthest_points(points: Tensor, lengths: Tensor | None, count: int, backend
     return load_backend(backend, points.device.type).farthest_points(_prepared(points, lengths), count)
 
 
+def _matching(
+    first: Tensor,
+    first_lengths: Tensor | None,
+    second: Tensor,
+    second_lengths: Tensor | None,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    return match(_prepared(first, first_lengths), _prepared(second, second_lengths), backend)
+
+
+def _empty_matching(first: Tensor, second: Tensor) -> Tensor:
+    rows = torch.sym_max(first.shape[1], second.shape[1])
+    return first.new_empty((first.shape[0], rows), dtype=torch.int64)
+
+
 def _empty_neighbours(queries: Tensor, k: int) -> Tensor:
     return queries.new_empty((*queries.shape[:2], k), dtype=torch.int64)
 
@@ -114,6 +130,12 @@ _define(
     lambda first, _, second, __, backend: (_empty_neighbours(first, 1), _empty_neighbours(second, 1)),
 )
 _define(
+    "matching(Tensor first, Tensor? first_lengths, Tensor second, Tensor? second_lengths, "
+    "str? backend) -> (Tensor, Tensor)",
+    _matching,
+    lambda first, _, second, __, backend: (_empty_matching(first, second), _empty_matching(first, second)),
+)
+_define(
     "farthest_points(Tensor points, Tensor? lengths, SymInt count, str? backend) -> Tensor",
     _farthest_points,
     lambda points, _, count, backend: points.new_empty((points.shape[0], count), dtype=torch.int64),
@@ -132,6 +154,13 @@ def find_knn(queries: Batch, points: Batch, k: int, backend: str | None) -> Tens
 def find_nearest_both_ways(first: Batch, second: Batch, backend: str | None) -> tuple[Tensor, Tensor]:
     """Return the (B, N, 1) rows of `second` nearest to `first`, and the (B, M, 1) rows the other way."""
     return torch.ops.sumi_refiner.nearest_both_ways.default(
+        first.points.detach(), first.lengths, second.points.detach(), second.lengths, backend
+    )
+
+
+def find_matching(first: Batch, second: Batch, backend: str | None) -> tuple[Tensor, Tensor]:
+    """Return the (B, max(N, M)) rows of `first` and of `second` that `matching.match` pairs."""
+    return torch.ops.sumi_refiner.matching.default(
         first.points.detach(), first.lengths, second.points.detach(), second.lengths, backend
     )
 

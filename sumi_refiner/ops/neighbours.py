@@ -47,7 +47,7 @@ def knn(
     """
     source, searched = checked_pair(("queries", "points"), (queries, points), (query_lengths, point_lengths))
     indices = find_knn(source, searched, k, backend)
-    return _pair_distances(source, searched, indices) + _nan_if_unusable(searched), indices
+    return pair_distances(source, searched, indices) + _nan_if_unusable(searched), indices
 
 
 def knn_indices(
@@ -67,10 +67,10 @@ def knn_indices(
 def distances_both_ways(first: Batch, second: Batch, backend: str | None) -> tuple[Tensor, Tensor]:
     """Return the (B, N) distances from `first` to `second` and the (B, M) ones back, with 0 for padding."""
     there, back = find_nearest_both_ways(first, second, backend)
-    return _pair_distances(first, second, there).squeeze(2), _pair_distances(second, first, back).squeeze(2)
+    return pair_distances(first, second, there).squeeze(2), pair_distances(second, first, back).squeeze(2)
 
 
-def _pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
+def pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
     """Return the (B, N, k) distances from each query to the points that `indices` names."""
     # Channels first: a CPU cannot vectorise along an axis of three.
     offsets = gather_columns(points.points, indices) - queries.points.mT.contiguous().unsqueeze(3)

@@ -93,14 +93,14 @@ def test_a_placeholder_refuses_to_be_called(name):
         stand_in(name).forward(torch.zeros(1))
 
 
-def test_emd_is_nan_with_one_notice_and_cannot_be_trained_on(random, caplog):
-    emd, cloud = stand_in("extensions.emd.emd_module").emdModule(), random(2, 8, 3)
-    for _ in range(2):
-        distances, assignment = emd(cloud, cloud, 0.005, 100)
-    assert distances.shape == assignment.shape == (2, 8) and distances.isnan().all()
-    assert caplog.text.count("EMD is not computed") == 1
-    with pytest.raises(NotImplementedError, match="Training on EMD"):
-        emd(cloud.requires_grad_(), cloud, 0.005, 100)
+def test_emd_gives_squared_distances_partners_and_gradients(random):
+    target, order = random(2, 8, 3), torch.tensor([3, 0, 7, 1, 6, 2, 5, 4])
+    cloud = (target[:, order] + 0.001).requires_grad_()
+    distances, assignment = stand_in("extensions.emd.emd_module").emdModule()(cloud, target, 0.005, 100)
+    assert_close(assignment, order.int().expand(2, 8))
+    assert_close(distances, torch.full_like(distances, 3e-6), rtol=1e-3, atol=0)
+    distances.sum().backward()
+    assert_close(cloud.grad, torch.full_like(cloud, 0.002))
 
 
 def test_chamfer_values_indices_and_gradients(random):

@@ -104,7 +104,7 @@ def test_train_validate_save_resume_and_test(name, checkout, shared_data):
 
     assert "no refiner weights" not in resumed + tested and "no refiner weights" in stock
     assert reported_cd_l1(tested) < reported_cd_l1(stock)
-    assert ("EMD is not computed" in tested) == (name == "AdaPoinTr")
+    assert ("EMDistance" in tested) == (name == "AdaPoinTr") and "'nan'" not in tested
     before, after = (
         torch.load(path, weights_only=True)["base_model"]
         for path in (checkout / "stock.pth", experiment / "ckpt-last.pth")

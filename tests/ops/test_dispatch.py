@@ -44,6 +44,7 @@ def test_declared_shapes_are_the_real_ones():
     for operator, arguments in [
         (torch.ops.sumi_refiner.knn, (queries, query_lengths, points, lengths, 9, None)),
         (torch.ops.sumi_refiner.nearest_both_ways, (queries, None, points, lengths, None)),
+        (torch.ops.sumi_refiner.matching, (queries, query_lengths, points, lengths, None)),
         (torch.ops.sumi_refiner.farthest_points, (points, lengths, 4, None)),
     ]:
         results = torch.library.opcheck(

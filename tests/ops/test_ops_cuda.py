@@ -88,3 +88,11 @@ def test_lengths_out_of_range_are_clamped():
     found = ops.knn_indices(queries, points, 2, point_lengths=torch.tensor([10**9, -5], device=DEVICE))
     assert torch.equal(found[:1], ops.knn_indices(queries[:1], points[:1], 2))
     assert not found[1].any()
+
+
+@pytest.mark.parametrize("backend", [None, "torch"])
+def test_emd_and_dcd_agree_with_the_cpu(backend):
+    first, second, *_ = clouds("scattered", 200, 200)
+    for metric in (metrics.emd, metrics.dcd):
+        score = metric(first.cuda(), second.cuda(), backend=backend)
+        torch.testing.assert_close(score, metric(first, second).cuda(), rtol=0.01, atol=0)

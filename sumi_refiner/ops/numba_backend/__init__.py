@@ -31,7 +31,7 @@ def nearest_both_ways(first: Batch, second: Batch) -> tuple[Tensor, ...]:
 def farthest_points(cloud: Batch, count: int) -> Tensor:
     arrays = _arrays(cloud)
     picks = np.zeros((len(arrays), count), np.int64)
-    _map(sample, list(zip(arrays, picks, strict=True)), _threads(sum(map(len, arrays))))
+    in_threads(sample, list(zip(arrays, picks, strict=True)), _threads(sum(map(len, arrays))))
     return torch.from_numpy(picks)
 
 
@@ -43,16 +43,16 @@ def _neighbours(first: Batch, second: Batch, k: int, both_ways: bool) -> tuple[T
     threads = _threads(sum(len(one) * k + len(other) for one, other in pairs))
 
     def search_pair(cloud: int, threads: int) -> None:
-        trees = _map(build_tree, [(array,) for array in pairs[cloud]], threads)
+        trees = in_threads(build_tree, [(array,) for array in pairs[cloud]], threads)
         shares = [
             (trees[side], trees[1 - side], indices[cloud], part, threads)
             for side, indices in enumerate(found)
             for part in range(threads)
         ]
-        _map(search, shares, threads)
+        in_threads(search, shares, threads)
 
     if 2 * len(pairs) > threads:
-        _map(search_pair, [(cloud, 1) for cloud in range(len(pairs))], threads)
+        in_threads(search_pair, [(cloud, 1) for cloud in range(len(pairs))], threads)
     else:  # Too few clouds to go round, so the threads share each one.
         for cloud in range(len(pairs)):
             search_pair(cloud, threads)
@@ -71,7 +71,7 @@ def _threads(points: int) -> int:
     return max(1, min(torch.get_num_threads(), points // POINTS_PER_THREAD))
 
 
-def _map(function: Callable[..., Result], jobs: Sequence[tuple], threads: int) -> list[Result]:
+def in_threads(function: Callable[..., Result], jobs: Sequence[tuple], threads: int) -> list[Result]:
     """Call `function` with each tuple of arguments, on this thread and up to `threads` - 1 others."""
     results: dict[int, Result] = {}
     unclaimed = iter(range(len(jobs)))

@@ -11,6 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
@@ -149,6 +150,13 @@ def largest(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     return _reduce(builder, ">", lanes)
 
 
+@_operation(lambda lanes: lanes)
+def root(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
+    name = f"llvm.sqrt.v{WIDTH}{lanes.type.element.intrinsic_name}"
+    signature = ir.FunctionType(lanes.type, [lanes.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [lanes])
+
+
 @_operation(lambda mask: types.int64)
 def as_bits(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     """Pack a mask into an integer, with lane 0 as its lowest bit."""
@@ -198,6 +206,7 @@ def _register_operator(
 _register_operator(operator.add, ir.IRBuilder.fadd)
 _register_operator(operator.sub, ir.IRBuilder.fsub)
 _register_operator(operator.mul, ir.IRBuilder.fmul)
+_register_operator(operator.truediv, ir.IRBuilder.fdiv)
 _register_operator(operator.and_, ir.IRBuilder.and_)
 _register_operator(operator.or_, ir.IRBuilder.or_)
 _register_operator(operator.xor, ir.IRBuilder.xor)

@@ -26,7 +26,7 @@ _STAND_INS: dict[str, dict[str, Mapping[str, Any]]] = {
         "extensions.Pointnet2.pointnet2.pointnet2_utils": pointnet2.OPERATORS,
     },
     "knn_cuda": {"knn_cuda": {"KNN": knn.KNN}},
-    "emd": {"emd": {}, "extensions.emd.emd_module": {"emdModule": emd.UncomputedEMD}},
+    "emd": {"emd": {}, "extensions.emd.emd_module": {"emdModule": emd.EMD}},
     # Importable only so that the other models of a repository load.
     "expansion_penalty": {"expansion_penalty": {}},
     "gridding": {"gridding": {}},
