@@ -60,7 +60,7 @@ def imitated(shapes: Sequence[Shape], rng: np.random.Generator, right: bool) -> 
         ]
     surface = rng.permutation(surface_points(shape, 3 * count, rng))
     if right:
-        prediction = surface[farthest(surface, count)] if rng.random() < 0.3 else surface[:count]
+        prediction = surface[farthest(surface, count)] if rng.random() < 0.5 else surface[:count]
     else:
         prediction = imitation(surface, scan, count, rng)
     return _finished(shape, scan, prediction, cropped, rng)

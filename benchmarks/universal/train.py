@@ -18,7 +18,7 @@ from sumi_refiner.data.splits import Data, Label, Protocol, Split
 from sumi_refiner.geometry.shape import Shape
 from sumi_refiner.training import train
 
-FROM_HOSTS, RIGHT = 0.45, 0.08  # Shares of the samples. The rest are imitations.
+FROM_HOSTS, RIGHT = 0.43, 0.13  # Shares of the samples. The rest are imitations.
 STEP_COUNTS = (1, 2, 2, 2, 2, 2, 3, 4)
 
 
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("meshes", type=Path)
     parser.add_argument("pool", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=6000)
+    parser.add_argument("--steps", type=int, default=4400)
     parser.add_argument("--rate", type=float, default=4e-3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--start-from", type=Path, help="a saved refiner; by default a new one")
@@ -87,7 +87,7 @@ def main() -> None:
         warmup_steps=40,
         decay_share=0.75,
         average_decay=0.995,
-        val_every=1000,
+        val_every=1100,
         seed=arguments.seed,
     )
 

@@ -56,6 +56,8 @@ class Survey(NamedTuple):
         spacing: (B,), the distance between the prediction's points, were they spread evenly.
         scan_images: (B, V, P, 10), the `Patches` of the scan in each view.
         nodes: (B, NODES, 10), the `Patches` of the prediction around each node.
+        grain: (B, 2, NODES), how far apart the prediction's points nearest to a node are, and how far off
+            their common plane, in spacings.
         owners: (B, N + P), the node of each point of the prediction, and then of the scan.
         views: (B, V, 4, 3) affine maps, and `misfits` (B, V), how badly each fits the object.
     """
@@ -68,6 +70,7 @@ class Survey(NamedTuple):
     spacing: Tensor
     scan_images: Tensor
     nodes: Tensor
+    grain: Tensor
     owners: Tensor
     views: Tensor
     misfits: Tensor
@@ -107,9 +110,12 @@ def survey(prediction: Tensor, partial: Tensor, partial_lengths: Tensor | None) 
     views, misfits = find_mirrors(ops.gather_rows(patches, repeated), nodes[:, :PREDICTED_NODES])
     scan_gaps = ops.nearest(scan.points, predicted.points)[0]
     spacing = _spacing(even, predicted.lengths)
+    grain = _grain(places, predicted) / spacing[:, None, None]
     owner = torch.cat(owners, dim=1)[..., 0]
     images = seen_in(views, patches)
-    return Survey(frame, predicted, scan, free, scan_gaps, spacing, images, nodes, owner, views, misfits)
+    return Survey(
+        frame, predicted, scan, free, scan_gaps, spacing, images, nodes, grain, owner, views, misfits
+    )
 
 
 def find_patches(images: Tensor, views: Tensor, rows: Tensor) -> Patches:
@@ -163,6 +169,15 @@ def _every_nth(cloud: Ordered, count: int) -> Tensor:
     """(B, count, 3) points that are spread as the cloud's real ones are."""
     places = torch.arange(count, device=cloud.rows.device)
     return ops.gather_rows(cloud.points, places * cloud.lengths[:, None] // count)
+
+
+def _grain(places: Tensor, cloud: Ordered) -> Tensor:
+    """(B, 2, M): the gap between the two points of `cloud` nearest to each place, and the roughness there."""
+    offsets = neighbour_offsets(places, cloud.points, 7, cloud.lengths)
+    to_centroid, normals = fit_planes(offsets)
+    heights = ((offsets - to_centroid[:, :, None]) * functional.normalize(normals)[:, :, None]).sum(dim=1)
+    gap = torch.linalg.vector_norm(offsets[:, :, 0] - offsets[:, :, :2].mean(dim=2), dim=1) * 2
+    return torch.stack([gap, heights.abs().mean(dim=1)], dim=1)
 
 
 def _spacing(even: Tensor, lengths: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from sumi_refiner.nn.attention import Linear, zero_linear
 
 NEIGHBOURS = 8
 REGIONS = 64
-PAIR_FEATURES = 33
+PAIR_FEATURES = 37
 PULLS = 4
 SMOOTHED_MOVES = 6
 
@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
         mirror: (B, NODES), the view other than the identity that it trusts most.
         features: (B, NODES, V, width / 2).
         log_error: (B,), the estimated CD-L1 of the prediction, in point spacings.
+        sure_gain: (B,), a cautious estimate of the share of it that refining will remove.
     """
 
     log_weights: Tensor
@@ -41,6 +42,7 @@ class Verdict(NamedTuple):
     mirror: Tensor
     features: Tensor
     log_error: Tensor
+    sure_gain: Tensor
 
 
 class Surroundings(NamedTuple):
@@ -91,7 +93,7 @@ class NodeNetwork(nn.Module):
         self.read_moves = Linear(2 * SMOOTHED_MOVES, width)
         self.norm = nn.LayerNorm(width)
         self.node_head = zero_linear(width, SMOOTHED_MOVES + 3)
-        self.weight_head, self.error_head = zero_linear(half, 1), zero_linear(2 * width, 1)
+        self.weight_head, self.error_head = zero_linear(half, 1), zero_linear(2 * width, 2)
 
     def forward(self, survey: Survey, extra: Tensor | None = None) -> Verdict:
         """`extra` (B, NODES, width) is added to the nodes' features."""
@@ -122,8 +124,16 @@ class NodeNetwork(nn.Module):
         gates, shaping = self.node_head(own).to(kind).split([SMOOTHED_MOVES, 3], dim=2)
         move = move + (gates.mT[:, :, None] * moves).sum(dim=1)
         log_weights = 7 * torch.tanh(self.weight_head(pairs)[..., 0].to(kind) / 2)
-        log_error = self.error_head(_means(own)).to(kind)[:, 0, 0]
-        return Verdict(log_weights, move.mT, shaping, 1 + trust[:, :, 1:, 0].argmax(dim=2), pairs, log_error)
+        log_error, sure_gain = self.error_head(_means(own)).to(kind)[:, 0].unbind(dim=1)
+        return Verdict(
+            log_weights,
+            move.mT,
+            shaping,
+            1 + trust[:, :, 1:, 0].argmax(dim=2),
+            pairs,
+            log_error,
+            sure_gain / 4,
+        )
 
     def _update_pairs(self, turn: int, pairs: Tensor, features: Tensor, opposite: Tensor) -> Tensor:
         """Tell each pair about its own node, and about the node that lies where its view takes it."""
@@ -198,6 +208,7 @@ def _describe(survey: Survey) -> tuple[Tensor, Tensor, Tensor]:
         (survey.scan.lengths / survey.prediction.lengths).log().clamp(min=-5) / 2 + 1,
         (roughness + 1e-6).log().mean(dim=(1, 2, 3)) / 4 + 2,
     ]
+    grain = (survey.grain + 0.005).log() / 2 + 0.75
     features = [
         lengths,
         lengths[:, :1, :2],
@@ -212,6 +223,8 @@ def _describe(survey: Survey) -> tuple[Tensor, Tensor, Tensor]:
         *((patch.radius + 0.02).log() for patch in (scan, own, own._replace(radius=own.radius[:, :1]))),
         (ops.gather_rows(survey.scan_gaps[..., None], in_scan).mT + 0.02).log() / 2,
         node[:, None],
+        grain[:, None],
+        ops.gather_rows(grain.mT.contiguous(), opposite).mT,
         torch.stack(whole, dim=1)[:, None, :, None],
         (view == 0)[None, :, None].expand(batch, -1, -1, -1),
         (view == VIEWS - 1)[None, :, None].expand(batch, -1, -1, -1),

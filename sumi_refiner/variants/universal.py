@@ -11,6 +11,8 @@ vectors from y + x_t to its neighbours, to the scan and to the scan's mirror ima
 
     x0 = x_t + sum_j gates_j(v, t) v_j
 
+A cloud that is not expected to gain is returned as it came.
+
 Training unrolls the loop. Drawing is not differentiable, so w learns from what each drawn point is worth.
 """
 
@@ -49,6 +51,9 @@ LEAST_ERROR, GREAT_ERROR = 0.6, 3.0
 UNLIKELY = -5.0
 # In the loss, a distance of this many times the mean costs double, so that CD-L2 improves too.
 FAR = 32
+UNCHANGED = 1 + 1.3 / FAR  # The loss of a cloud that is left alone, about.
+# A cloud is left alone if refining is more likely than this to harm it.
+RISK = 0.2
 # Of the gap that a point would leave, its neighbours would close some. This much would last.
 LASTING_SHARE = 0.9
 
@@ -84,6 +89,7 @@ class State(NamedTuple):
     survey: Survey
     drawn: Drawn
     log_error: Tensor
+    sure_gain: Tensor
     x_0: Tensor
 
     @property
@@ -130,7 +136,15 @@ class Universal(Variant[State]):
             verdict = self.nodes(known, extra)
             verdict = verdict._replace(moves=verdict.moves + moves)
         no_offset = torch.zeros_like(known.prediction.points)
-        return State(prediction, partial, known, self._draw(known, verdict), verdict.log_error, no_offset)
+        return State(
+            prediction,
+            partial,
+            known,
+            self._draw(known, verdict),
+            verdict.log_error,
+            verdict.sure_gain,
+            no_offset,
+        )
 
     def step(self, state: State, x_t: Tensor | None, time: Tensor | None) -> tuple[Tensor, State]:
         known, drawn, unit = state.survey, state.drawn, state.survey.spacing[:, None, None]
@@ -164,7 +178,10 @@ class Universal(Variant[State]):
         result = own + transform(moves.to(own.dtype), frame.axes.mT) * frame.scale  # type: ignore[union-attr]
         measured = ops.gather_rows(state.partial, drawn.measured.clamp(min=0)).to(own.dtype)
         result = result.where(drawn.measured[..., None] < 0, measured)
-        return torch.zeros_like(result).scatter(1, rows[..., None].expand_as(result), result)
+        result = torch.zeros_like(result).scatter(1, rows[..., None].expand_as(result), result)
+        return (
+            result if self.training else result.where(state.sure_gain[:, None, None] >= 0, state.prediction)
+        )
 
     def _draw(self, known: Survey, verdict: Verdict) -> Drawn:
         """Choose N of the points of the prediction and the scan in every view, and make their first move."""
@@ -223,9 +240,11 @@ class Universal(Variant[State]):
         # Drawing more of one point draws less of the others, so what counts is harm above the average.
         harm = harm - (harm * free).sum(dim=1, keepdim=True) / free.sum(dim=1, keepdim=True).clamp(min=1)
         trained = ratio + (harm * free * state.drawn.log_weights).sum(dim=1)
-        emphasis = 1 + (ratio > 1 + 1 / FAR)
+        emphasis = 1 + (ratio > UNCHANGED)
         estimate = (state.log_error - (before / known.spacing).log()).square()
-        return ratio.detach() + emphasis * (trained - trained.detach()) + 0.02 * estimate
+        surprise = 1 - ratio.detach() / UNCHANGED - state.sure_gain
+        caution = surprise * (RISK - (surprise < 0).float())  # The pinball loss of a quantile.
+        return ratio.detach() + emphasis * (trained - trained.detach()) + 0.02 * estimate + 0.2 * caution
 
 
 def _relative_chamfer(points: Tensor, lengths: Tensor, target: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:

@@ -59,6 +59,14 @@ def test_piling_points_on_a_measured_one_earns_nothing():
     assert harm[0, 100:].median() > 1e-5
 
 
+def test_a_cloud_that_is_not_expected_to_gain_is_left_alone_outside_training():
+    refiner = SUMIRefiner.from_pretrained()
+    with torch.no_grad():
+        refiner.denoiser.nodes.error_head.bias[1] = -100
+        assert torch.equal(refiner(PREDICTION, partial=SCAN), PREDICTION)
+        assert not torch.equal(refiner.train()(PREDICTION, partial=SCAN), PREDICTION)
+
+
 def test_it_names_what_it_needs():
     with pytest.raises(ValueError, match="pass partial="):
         SUMIRefiner(variant="universal")(PREDICTION)
