@@ -1,10 +1,12 @@
-"""Build models from unmodified checkouts of PoinTr and SymmCompletion, named by environment variables."""
+"""Build models from unmodified checkouts of the hosts, named by environment variables."""
 
 import functools
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -15,8 +17,8 @@ from torch import nn
 from sumi_refiner.adapters import install_extensions
 
 CHECKOUT_VARIABLES = {"AdaPoinTr": "SUMI_POINTR", "SymmCompletion": "SUMI_SYMMCOMPLETION"}
-# Both repositories own these top-level names, so only one of them can be in `sys.modules` at a time.
-_HOST_PACKAGES = {"models", "utils", "tools", "datasets", "extensions"}
+# The repositories own these top-level names, so only one of them can be in `sys.modules` at a time.
+_HOST_PACKAGES = {"models", "utils", "tools", "datasets", "extensions", "metrics", "model", "Chamfer3D"}
 
 
 def _variable(name: str) -> str:
@@ -56,18 +58,26 @@ def import_models(checkout: Path) -> ModuleType:
     return sys.modules["models"]
 
 
-@functools.cache
-def _host_modules(checkout: Path) -> dict[str, ModuleType]:
+@contextmanager
+def importing_from(*folders: Path) -> Iterator[None]:
+    """Inside, a host's packages are those in `folders`. Nothing is written there."""
     install_extensions()
     stand_in_for_timm()
-    sys.path.insert(0, str(checkout))
-    wrote_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    others, path, wrote_no_bytecode = _take_host_modules(), list(sys.path), sys.dont_write_bytecode
+    sys.path[:0], sys.dont_write_bytecode = map(str, folders), True
     try:
-        importlib.import_module("models")
+        yield
     finally:
-        sys.path.remove(str(checkout))
-        sys.dont_write_bytecode = wrote_no_bytecode
-    return _take_host_modules()
+        sys.path[:], sys.dont_write_bytecode = path, wrote_no_bytecode
+        _take_host_modules()
+        sys.modules.update(others)
+
+
+@functools.cache
+def _host_modules(checkout: Path) -> dict[str, ModuleType]:
+    with importing_from(checkout):
+        importlib.import_module("models")
+        return _take_host_modules()
 
 
 def _take_host_modules() -> dict[str, ModuleType]:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .results import as_rows, find_dense, is_cloud, no_cloud, with_cloud
+
 
 class HostSizes(NamedTuple):
     """What a refiner must know of a host before it runs. Leave out what the host lacks.
@@ -32,12 +34,17 @@ class HostClouds(NamedTuple):
 class HostAdapter:
     """Connects `patch` to a network. Subclass it, and override what differs for yours.
 
-    As it is, it takes the first tensor given to `forward` for the scan, and refines the tensor that `forward`
-    returns, or the last of a sequence. Either may be (B, N, 3) or (B, 3, N). An adapter keeps no state.
+    As it is, it takes the first tensor given to `forward` for the scan, and refines the largest other cloud
+    that `forward` returns, alone or in sequences and dicts. Either may be (B, N, 3) or (B, 3, N). An adapter
+    keeps no state.
     """
 
     # Dotted names of the submodules whose outputs `read` needs.
     taps: Sequence[str] = ()
+    # For a host that uses its dense cloud inside `forward`: the submodule that makes it. `read` and `write`
+    # then get that module's output, and the host goes on with the refined cloud.
+    dense_from: str | None = None
+    _scan: Tensor | None = None
 
     def sizes(self, host: nn.Module) -> HostSizes:
         return HostSizes()
@@ -45,16 +52,17 @@ class HostAdapter:
     def scan(self, *args: Any, **kwargs: Any) -> Tensor:
         """The (B, P, 3) measured points, from the arguments of the host's `forward`."""
         first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-        return _as_rows(first, "the first tensor given to forward", "scan")
+        if first is None or not is_cloud(first):
+            raise no_cloud("the first tensor given to forward must be", first, "scan")
+        return as_rows(first)
 
     def read(self, result: Any, tapped: dict[str, Any]) -> HostClouds:
         """Find the clouds in the `result` of `forward`, and in the output of each of `taps`."""
-        return HostClouds(_as_rows(_last(result), "what forward returns last", "read and write"))
+        return HostClouds(find_dense(result, self._scan)[1])
 
     def write(self, result: Any, refined: Tensor) -> Any:
         """`result` with the (B, N, 3) `refined` cloud in the dense one's place."""
-        refined = refined if _last(result).shape[2] == 3 else refined.mT
-        return refined if isinstance(result, Tensor) else like(result, [*result[:-1], refined])
+        return with_cloud(result, find_dense(result, self._scan)[0], refined)
 
     def run(self, host: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the host's own `forward`."""
@@ -70,23 +78,8 @@ class HostAdapter:
     def detach(self, host: nn.Module) -> None:
         """Undo `attach`."""
 
-
-def like(sequence: Sequence[Any], items: list[Any]) -> Sequence[Any]:
-    """`items` in the kind of `sequence` that the host returns."""
-    if hasattr(sequence, "_make"):
-        return sequence._make(items)
-    return items if isinstance(sequence, list) else tuple(items)
-
-
-def _last(result: Any) -> Any:
-    return result[-1] if isinstance(result, list | tuple) and result else result
-
-
-def _as_rows(value: Any, what: str, methods: str) -> Tensor:
-    if isinstance(value, Tensor) and value.ndim == 3 and 3 in value.shape[1:]:
-        return value if value.shape[2] == 3 else value.mT
-    came = f"of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-    raise ValueError(
-        f"{what} must be a (B, N, 3) cloud, but is {came}: "
-        f"give patch(model, adapter=...) a HostAdapter with its own {methods}"
-    )
+    def _given(self, scan: Tensor) -> "HostAdapter":
+        """A copy for one call, which can tell a host's prediction from the `scan` that it hands back."""
+        adapter = object.__new__(type(self))
+        vars(adapter).update(vars(self), _scan=scan)
+        return adapter

@@ -12,8 +12,9 @@ from sumi_refiner.diffusion import Generators
 from sumi_refiner.geometry.surface import fill_padding
 from sumi_refiner.refiner import Refinement, SUMIRefiner
 
-from .host import HostAdapter, HostClouds, like
-from .views import tapped_view
+from .host import HostAdapter, HostClouds
+from .results import like
+from .views import hooked_view, tapped_view
 
 logger = logging.getLogger(__name__)
 
@@ -41,21 +42,42 @@ class PatchedHost(nn.Module):
         While a refiner that needs the ground truth trains, the last cloud is still the host's, and a tuple
         before it carries what `get_loss` needs to refine it.
         """
+        options = {"num_inference_steps": num_inference_steps, "generator": generator, "callback": callback}
+        return self._forward(args, kwargs, options)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+        if self._sumi_adapter.dense_from is not None:
+            return self._run(args, kwargs, lambda *found: self._with_refined(*found, **options))
         result, clouds, partial = self.run_host(*args, **kwargs)
         if self.training and self.fine.denoiser.TRAINS_ON_TARGET and hasattr(self, "get_loss"):
             deferred = (*clouds[1:], partial, self._refiner_anchor(partial))
             return like(result, [*result[:-1], deferred, result[-1]])
-        options = {"num_inference_steps": num_inference_steps, "generator": generator, "callback": callback}
         return self._with_refined(result, clouds, partial, **options)
 
     def run_host(self, *args: Any, **kwargs: Any) -> tuple[Any, HostClouds, Tensor]:
         """The host's own result, the clouds in it, and the scan."""
-        adapter, tapped = self._sumi_adapter, dict[str, Any]()
-        partial = adapter.scan(*args, **kwargs).clone()  # The host may change its input in place.
-        result = adapter.run(
-            tapped_view(self, adapter.taps, tapped) if adapter.taps else self, *args, **kwargs
-        )
-        return result, adapter.read(result, tapped), partial
+        found: list[Any] = []
+
+        def note(output: Any, clouds: HostClouds, partial: Tensor) -> Any:
+            found.extend([clouds, partial])
+            return output
+
+        return self._run(args, kwargs, note), found[0], found[1]
+
+    def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Any, HostClouds, Tensor], Any]
+    ) -> Any:
+        """Run the host, and put the output that holds its dense cloud through `change`."""
+        partial = self._sumi_adapter.scan(*args, **kwargs).clone()  # The host may change its input in place.
+        adapter, tapped = self._sumi_adapter._given(partial), dict[str, Any]()
+
+        def changed(output: Any) -> Any:
+            return change(output, adapter.read(output, tapped), partial)
+
+        host = tapped_view(self, adapter.taps, tapped) if adapter.taps else self
+        if adapter.dense_from is None:
+            return changed(adapter.run(host, *args, **kwargs))
+        return adapter.run(hooked_view(host, {adapter.dense_from: changed}), *args, **kwargs)
 
     def refiner_loss(self, partial: Tensor, target: Tensor, generator: Generators | None = None) -> Tensor:
         """The refiner's own loss, which trains it better than the host's does. The host takes no gradient."""
@@ -76,7 +98,7 @@ class PatchedHost(nn.Module):
     def _with_refined(self, result: Any, clouds: HostClouds, partial: Tensor, **options: Any) -> Any:
         refined: Any = self._refine(clouds, partial, **options)
         appended = clouds.dense[:, refined.shape[1] :]
-        return self._sumi_adapter.write(result, torch.cat([refined, appended], dim=1))
+        return self._sumi_adapter._given(partial).write(result, torch.cat([refined, appended], dim=1))
 
     def _refine(self, clouds: HostClouds, partial: Tensor, **options: Any) -> Refinement:
         fine, (dense, coarse, *features) = self.fine, clouds

@@ -1,6 +1,8 @@
 """Turn a host into its patched subclass, and back."""
 
+import contextlib
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -13,9 +15,14 @@ from sumi_refiner.variants import VARIANTS
 from .adapointr import AdaPoinTrAdapter
 from .host import HostAdapter, HostSizes
 from .patched import PatchedHost
+from .pointattn import PointAttNAdapter
 from .symmcompletion import SymmCompletionAdapter
 
-KNOWN_HOSTS: dict[str, Any] = {"AdaPoinTr": AdaPoinTrAdapter, "SymmCompletion": SymmCompletionAdapter}
+KNOWN_HOSTS: dict[str, Any] = {
+    "AdaPoinTr": AdaPoinTrAdapter,
+    "SymmCompletion": SymmCompletionAdapter,
+    "PointAttN": PointAttNAdapter,
+}
 # The size of the level that the paper diffuses.
 DIFFUSION_POINTS = 2048
 
@@ -38,7 +45,7 @@ def patch(
     Args:
         model: The host, with or without its trained weights.
         freeze_host: Train only the refiner. The host's weights and BatchNorm statistics stay as they are.
-        adapter: Says where the host keeps its clouds and features. AdaPoinTr and SymmCompletion are known.
+        adapter: Says where the host keeps its clouds and features. Most hosts need none.
         variant: "universal" comes trained. "local" and "paper" change nothing until they are trained.
         **refiner_options: For `SUMIRefiner`, such as `num_inference_steps`. The feature widths and
             `up_factor` are read from the host, and `group_size` is by default the largest that leaves 2,048
@@ -123,7 +130,8 @@ def _check_patchable(model: nn.Module) -> None:
 
 def _known_adapter(model: nn.Module) -> HostAdapter:
     for adapter in KNOWN_HOSTS.values():
-        if all(hasattr(model, attribute) for attribute in adapter.known_by):
+        with contextlib.suppress(AttributeError):
+            operator.attrgetter(*adapter.known_by)(model)
             return adapter()
     return HostAdapter()
 

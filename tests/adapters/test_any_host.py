@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from sumi_refiner import SUMIRefiner, refine
 from sumi_refiner.adapters import HostAdapter, HostClouds, HostSizes, patch, unpatch
+from sumi_refiner.geometry.surface import fill_padding
 from sumi_refiner.metrics import chamfer_l1
 from tests.adapters.hosts import REAL, SMALL, new_batch, new_host, training_loss
 from tests.networks import blurred_box, small_model
@@ -106,9 +107,59 @@ def test_a_host_with_a_fine_stage_of_its_own_keeps_it():
     assert torch.equal(model(SCAN).dense, model.fine(stock.dense, partial=SCAN))
 
 
-def test_a_result_that_is_no_cloud_names_the_remedy():
-    with pytest.raises(ValueError, match=r"is a dict.*HostAdapter with its own read and write"):
-        patch(Host(lambda dense: {"dense": dense}))(SCAN)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda dense, scan: (PREDICTION[:, :9], dense, scan.clone()),
+        lambda dense, scan: (PREDICTION[:, :9], dense, PREDICTION[:, :99], torch.eye(4)),
+        lambda dense, scan: {"dense": dense.mT, "coarse": PREDICTION[:, :9], "scan": scan.mT},
+        lambda dense, scan: {"levels": [PREDICTION, dense], "loss": torch.ones(())},
+    ],
+    ids=["ends with its input", "dense in the middle", "dict", "nested"],
+)
+@pytest.mark.parametrize("padding", [0, 1024 - 900, 1024])
+@torch.no_grad()
+def test_the_dense_cloud_is_the_largest_that_is_not_the_scan(wrap, padding):
+    scan = nn.functional.pad(SCAN[:, :900], (0, 0, 0, padding))
+    model = patch(Host(lambda dense: wrap(dense, scan)).eval())
+    refined = model.fine(PREDICTION, partial=fill_padding(scan))
+    assert not torch.equal(refined, PREDICTION)
+    assert_close(model(scan), wrap(refined, scan), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "message"),
+    [
+        (lambda dense: {"dense": dense[0]}, "is a dict.*HostAdapter with its own read and write"),
+        (lambda dense: {"a": dense, "b": -dense}, r"\['a'\] and \['b'\], of 1,024 points each.*HostAdapter"),
+    ],
+)
+def test_a_result_without_one_dense_cloud_names_the_remedy(wrap, message):
+    with pytest.raises(ValueError, match=message):
+        patch(Host(wrap))(SCAN)
+
+
+class ScoresItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoder = Host(lambda dense: (dense.mT, "features"))
+
+    def forward(self, scan, truth=TRUTH):
+        return chamfer_l1(self.decoder(scan)[0].mT, truth)
+
+
+class InnerAdapter(HostAdapter):
+    dense_from = "decoder"
+
+
+def test_a_host_that_scores_itself_scores_the_refined_cloud(refined):
+    model = patch(ScoresItself().eval(), adapter=InnerAdapter)
+    score = model(SCAN, TRUTH)
+    assert_close(score, chamfer_l1(refined, TRUTH))
+    score.backward()
+    assert any(weight.grad.any() for weight in model.fine.parameters() if weight.grad is not None)
+    assert_close(model.refiner_loss(SCAN, TRUTH), patch(Host().eval()).refiner_loss(SCAN, TRUTH))
+    assert not model.decoder._forward_hooks
 
 
 @pytest.mark.parametrize("variant", ["universal", "local", "paper"])

@@ -4,15 +4,21 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
 
 import pytest
 import torch
+from scipy.sparse.csgraph import minimum_spanning_tree, shortest_path
 from torch.testing import assert_close
 
 from sumi_refiner.adapters import install_extensions
 from sumi_refiner.adapters.launching import extensions
 
 SYMMCOMPLETION_WRAPPER = "extensions.Pointnet2.pointnet2.pointnet2_utils"
+CHAMFER_WRAPPER = "extensions.anywhere.dist_chamfer_3D"
+EXPANSION_WRAPPER = "extensions.expansion_penalty.expansion_penalty_module"
+MM3D = "extensions.mm3d_pn2"
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +26,13 @@ def clean_imports(monkeypatch, tmp_path):
     """No stand-in is installed or imported, and a host's `extensions` folder is on the path."""
     finders = [finder for finder in sys.meta_path if not isinstance(finder, extensions._StandInFinder)]
     monkeypatch.setattr(sys, "meta_path", finders)
-    for wrapper in (SYMMCOMPLETION_WRAPPER, "extensions.emd.emd_module"):
+    for wrapper in (
+        SYMMCOMPLETION_WRAPPER,
+        "extensions.emd.emd_module",
+        CHAMFER_WRAPPER,
+        EXPANSION_WRAPPER,
+        f"{MM3D}.__init__",
+    ):
         path = tmp_path / f"{wrapper.replace('.', '/')}.py"
         path.parent.mkdir(parents=True)
         path.write_text("IS_THE_HOSTS = True")
@@ -85,9 +97,7 @@ def test_a_real_extension_and_its_wrapper_are_left_alone_but_a_source_folder_is_
     assert callable(stand_in("chamfer").forward)
 
 
-@pytest.mark.parametrize(
-    "name", ["gridding", "gridding_distance", "cubic_feature_sampling", "expansion_penalty"]
-)
+@pytest.mark.parametrize("name", ["gridding", "gridding_distance", "cubic_feature_sampling", "mm3d_pn2"])
 def test_a_placeholder_refuses_to_be_called(name):
     with pytest.raises(NotImplementedError, match=f"{name}.forward was called.*Compile"):
         stand_in(name).forward(torch.zeros(1))
@@ -120,9 +130,13 @@ def test_chamfer_values_indices_and_gradients(random):
     stand_in("chamfer_3D").backward(a, b, *filled_gradients, *upstream, *expected[2:])
     assert_close([filled, filled_gradients], [expected, gradients])
 
+    wrapped = stand_in(CHAMFER_WRAPPER).chamfer_3DDist()(a, b)
+    assert_close(list(wrapped), expected)
+    assert_close(list(torch.autograd.grad(wrapped[:2], [a, b], upstream)), gradients)
+
 
 @pytest.mark.parametrize("count", [1, 12, torch.tensor(25), 40])
-@pytest.mark.parametrize("module", ["pointnet2_ops.pointnet2_utils", SYMMCOMPLETION_WRAPPER])
+@pytest.mark.parametrize("module", ["pointnet2_ops.pointnet2_utils", SYMMCOMPLETION_WRAPPER, MM3D])
 def test_sampling_follows_each_hosts_rule(random, module, count):
     points = random(4, 30, 3)
     points[0, 20:] = 0
@@ -143,6 +157,7 @@ def test_gathering_and_interpolating_with_their_gradients(random):
 
     for operator, wrapper, sizes, arguments, expected in [
         (utils.gather_operation, "gather_points", (9, 7), [idx[..., 0]], grouped[..., 0]),
+        (stand_in(MM3D).gather_points, "gather_points", (9, 7), [idx[..., 0]], grouped[..., 0]),
         (utils.grouping_operation, "group_points", (9, 7, 3), [idx], grouped),
         (
             utils.three_interpolate,
@@ -199,3 +214,61 @@ def test_knn_in_both_layouts(random, dimensions):
     squared, indices = squared_distances(query, reference).topk(4, largest=False)
     assert_close(knn(4, transpose_mode=True)(reference, query), (squared.sqrt(), indices))
     assert_close(knn(4)(reference.mT, query.mT), (squared.sqrt().mT, indices.mT))
+
+
+def reference_penalties(cloud, size, alpha):
+    """{row: (length, neighbour)} and each patch's mean edge. The outer end has the greater eccentricity."""
+    found, means = {}, []
+    for start in range(0, len(cloud), size):
+        patch = cloud[None, start : start + size].double()
+        tree = minimum_spanning_tree(squared_distances(patch, patch)[0].sqrt().numpy()).tocoo()
+        eccentricity = shortest_path(tree.tocsr(), directed=False, unweighted=True).max(1)
+        means.append(tree.data.mean())
+        for *ends, length in zip(tree.row, tree.col, tree.data, strict=True):
+            inner, outer = sorted(ends, key=lambda row: (eccentricity[row], row))
+            if length > alpha * means[-1]:
+                found[start + outer] = length, start + inner
+    return found, means
+
+
+@pytest.mark.parametrize(("size", "alpha"), [(2, 0.5), (16, 0), (16, 0.5), (64, 1.2)])
+def test_the_expansion_penalty_is_that_of_each_patchs_spanning_tree(random, size, alpha):
+    points, upstream = random(2, 128, 3), random(2, 128)
+    points[0, :16] = points[0, :16] * points.new_tensor([1, 0, 0])  # A chain takes the most rounds to strip.
+    lengths, gradient = torch.zeros_like(upstream), torch.zeros_like(points)
+    neighbours, means = torch.full_like(lengths, -1, dtype=torch.int32), points.new_zeros(2)
+    for number, cloud in enumerate(points):
+        found, patch_means = reference_penalties(cloud.cpu(), size, alpha)
+        means[number] = sum(patch_means) / len(patch_means)
+        for row, (length, other) in found.items():
+            lengths[number, row], neighbours[number, row] = float(length), int(other)
+            gradient[number, row] = 2 * upstream[number, row] * (cloud[row] - cloud[other])
+    assert 20 < (neighbours >= 0).sum() < neighbours.numel()
+
+    results = stand_in(EXPANSION_WRAPPER).expansionPenaltyModule()(points.requires_grad_(), size, alpha)
+    assert_close(results, (lengths, neighbours, means))
+    assert_close(torch.autograd.grad(results[0], points, upstream)[0], gradient)
+
+    filled = [torch.zeros_like(tensor) for tensor in (neighbours, lengths, means, gradient)]
+    stand_in("expansion_penalty").forward(points, size, *filled[:2], alpha, None, None, filled[2])
+    stand_in("expansion_penalty").backward(points, filled[3], upstream, neighbours)
+    assert_close(filled, [neighbours, lengths, means * 128 / size, gradient])
+
+
+def test_patches_must_divide_the_cloud(random):
+    with pytest.raises(ValueError, match="divide the 10 points, got 4"):
+        stand_in(EXPANSION_WRAPPER).expansionPenaltyModule()(random(1, 10, 3), 4, 1.5)
+
+
+def test_mm3d_pn2_is_left_alone_once_it_is_built(tmp_path):
+    library = tmp_path / f"extensions/mm3d_pn2/ops/knn/knn_ext{EXTENSION_SUFFIXES[0]}"
+    library.parent.mkdir(parents=True)
+    library.touch()
+    assert stand_in(MM3D).IS_THE_HOSTS is True
+
+
+def test_the_module_that_torchvision_removed_is_back(monkeypatch):
+    for package in map(ModuleType, ("torchvision", "torchvision.models")):
+        package.__path__ = []
+        monkeypatch.setitem(sys.modules, package.__name__, package)
+    assert stand_in("torchvision.models.utils").load_state_dict_from_url is torch.hub.load_state_dict_from_url

@@ -23,7 +23,7 @@ if __name__ == "__main__":
     logging.basicConfig(level=logging.ERROR)
     logging.root.handlers[0].setLevel(logging.ERROR)
     logging.getLogger("experiment").addHandler(logging.FileHandler("experiment.log"))
-    model = MODELS["AdaPoinTrSUMI"]({"sumi": {"freeze_host": True, "width": 16}})
+    model = MODELS["AdaPoinTrSUMI"]({"sumi": {"freeze_host": True, "variant": "local", "width": 16}})
     model.load_state_dict(MODELS["AdaPoinTr"]({}).state_dict())
 
     figure = plt.figure(figsize=(1, 1), dpi=2, facecolor="red")

@@ -1,9 +1,33 @@
 """The `chamfer` and `chamfer_3D` extensions: squared distances and int32 indices, in both directions."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sumi_refiner import ops
+
+
+class ChamferDistance(nn.Module):
+    """The usual wrapper of `chamfer_3D`: the results of `forward`, with gradients."""
+
+    def forward(self, input1: Tensor, input2: Tensor) -> tuple[Tensor, ...]:
+        return _Differentiable.apply(input1, input2)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+        results = forward(a, b)
+        ctx.save_for_backward(a, b, *results[2:])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return tuple(backward(*ctx.saved_tensors, *gradients[:2]))
+
+
+WRAPPER = {"chamfer_3DDist": ChamferDistance, "chamfer_3DFunction": _Differentiable}
 
 
 @torch.no_grad()

@@ -86,6 +86,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     )
 }
 
+# `mm3d_pn2` has the same operators, but its `ball_query` takes other arguments.
+MM3D_OPERATORS = {name: operator for name, operator in OPERATORS.items() if name != "ball_query"} | {
+    "gather_points": gather_operation
+}
+
 # `pointnet2_cuda` itself takes the sizes first and fills the caller's tensors.
 BUFFER_OPERATORS: dict[str, Callable[..., Any]] = {
     "furthest_point_sampling_wrapper": lambda b, n, m, xyz, _, out: out.copy_(furthest_point_sample(xyz, m)),
