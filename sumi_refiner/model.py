@@ -1,4 +1,4 @@
-"""The paper's whole network: LSTNet, SUMI and a light upsampler."""
+"""A whole network after the paper's plan: our own LSTNet, SUMI and a light upsampler."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -41,7 +41,8 @@ class SUMICompletion(Pretrained):
         frame: "data" trusts the clouds to be posed and scaled as in training, as a benchmark's are. "scan"
             finds position, size, heading and tilt from each scan, which needs only y to be roughly up.
         width, depth: of LSTNet's Transformer; the width is a multiple of 8.
-        variant, refiner_width, num_train_timesteps, num_inference_steps, scheduler: as for `SUMIRefiner`.
+        variant, refiner_width, num_train_timesteps, num_inference_steps, scheduler, as_published: as for
+            `SUMIRefiner`.
     """
 
     KIND = "SUMICompletion"
@@ -60,6 +61,7 @@ class SUMICompletion(Pretrained):
         num_train_timesteps: int | None = None,
         num_inference_steps: int | None = None,
         scheduler: Scheduler | dict[str, Any] | None = None,
+        as_published: bool | None = None,
     ) -> None:
         super().__init__()
         width, depth = 256 if width is None else width, 6 if depth is None else depth
@@ -84,11 +86,12 @@ class SUMICompletion(Pretrained):
             num_train_timesteps=num_train_timesteps,
             num_inference_steps=num_inference_steps,
             scheduler=scheduler,
+            as_published=as_published,
         )
         children, denoiser = dense_points // fine_points, cast(Upsampling, self.fine.denoiser)
         # Children that start apart each get a gradient of their own from the first step.
         self.child_offsets = nn.Parameter(torch.randn(children, 3) * denoiser.RADIUS / 40)
-        self.upsampler = Upsampler(self.fine.sizes.width, children, denoiser.TANGENT_PLANES)
+        self.upsampler = Upsampler(denoiser.feature_width, children, denoiser.TANGENT_PLANES)
 
         self.frame = frame
         self._sizes = {
@@ -103,7 +106,7 @@ class SUMICompletion(Pretrained):
     def config(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON, with the refiner's settings as they are now."""
         fine = self.fine.config
-        shared = ("variant", "num_train_timesteps", "num_inference_steps", "scheduler")
+        shared = ("variant", "num_train_timesteps", "num_inference_steps", "scheduler", "as_published")
         own = {"frame": self.frame, "refiner_width": fine["width"]}
         return self._sizes | own | {name: fine[name] for name in shared}
 

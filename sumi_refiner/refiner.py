@@ -41,9 +41,11 @@ class SUMIRefiner(Pretrained):
         width: the feature width, a multiple of 4. Each variant has its own default.
         group_size: output rows that one diffused point takes along; it divides `up_factor`.
             With 8, a dense cloud of 16,384 points costs little more than 2,048 do.
-        num_train_timesteps: T, by default the scheduler's or 200. With 0 there is one pass and no x_t.
+        num_train_timesteps: T, by default the scheduler's or 200. With 0 there is one pass.
         num_inference_steps: the default step count: 2, and T for the paper's variant.
         scheduler: a diffusers `DDPMScheduler` or `DDIMScheduler` in place of the variant's own.
+        as_published: for the paper's variant, where it is the default: the head is one linear layer, and
+            T = 0 keeps every layer. With False the head has a hidden layer, and T = 0 no encoder of x_t.
     """
 
     KIND = "SUMIRefiner"
@@ -61,6 +63,7 @@ class SUMIRefiner(Pretrained):
         num_train_timesteps: int | None = None,
         num_inference_steps: int | None = None,
         scheduler: Scheduler | dict[str, Any] | None = None,
+        as_published: bool | None = None,
     ) -> None:
         super().__init__()
         check_choice("variant", variant, tuple(VARIANTS))
@@ -77,6 +80,11 @@ class SUMIRefiner(Pretrained):
         check_multiple("width", width, 4, high=MOST_CHANNELS)
         if up_factor > 1 and not design.UPSAMPLES:
             raise ValueError(f"variant={variant!r} returns as many points as came: leave out up_factor")
+        as_published = design.PUBLISHED if as_published is None else as_published
+        if not isinstance(as_published, bool):
+            raise ValueError(f"as_published must be True or False, got {as_published!r}")
+        if as_published and not design.PUBLISHED:
+            raise ValueError(f"variant={variant!r} is not the paper's design: leave out as_published")
 
         self.scheduler = _chosen_scheduler(scheduler, num_train_timesteps, design.default_scheduler)
         if num_inference_steps is None:
@@ -86,7 +94,9 @@ class SUMIRefiner(Pretrained):
         self.variant, self.up_factor, self.group_size = variant, up_factor, group_size
         self.num_inference_steps = num_inference_steps
         noisy = self.scheduler is not None
-        self.sizes = Sizes(width, up_factor, group_size, keypoint_dim, symmetry_dim, coarse_dim, noisy)
+        self.sizes = Sizes(
+            width, up_factor, group_size, keypoint_dim, symmetry_dim, coarse_dim, noisy, as_published
+        )
         self.denoiser = design(self.sizes)
 
     def __setattr__(self, name: str, value: Any) -> None:

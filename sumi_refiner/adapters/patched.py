@@ -20,9 +20,13 @@ logger = logging.getLogger(__name__)
 
 
 class PatchedHost(nn.Module):
-    """Runs the host unchanged, then refines its dense cloud with `fine`."""
+    """Runs the host unchanged, then refines its dense cloud with `fine`.
+
+    It shares one namespace with the host, so a name that a host might use too begins with `_sumi`.
+    """
 
     host_class: ClassVar[Any]
+    _sumi_stage: ClassVar[str] = "dense"
 
     fine: SUMIRefiner
     _sumi_adapter: HostAdapter
@@ -43,14 +47,14 @@ class PatchedHost(nn.Module):
         before it carries what `get_loss` needs to refine it.
         """
         options = {"num_inference_steps": num_inference_steps, "generator": generator, "callback": callback}
-        return self._forward(args, kwargs, options)
+        return self._sumi_forward(args, kwargs, options)
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+    def _sumi_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
         if self._sumi_adapter.dense_from is not None:
-            return self._run(args, kwargs, lambda *found: self._with_refined(*found, **options))
+            return self._sumi_run(args, kwargs, lambda *found: self._with_refined(*found, **options))
         result, clouds, partial = self.run_host(*args, **kwargs)
         if self.training and self.fine.denoiser.TRAINS_ON_TARGET and hasattr(self, "get_loss"):
-            deferred = (*clouds[1:], partial, self._refiner_anchor(partial))
+            deferred = (*clouds[1:], partial, anchor(self.fine, partial))
             return like(result, [*result[:-1], deferred, result[-1]])
         return self._with_refined(result, clouds, partial, **options)
 
@@ -62,9 +66,9 @@ class PatchedHost(nn.Module):
             found.extend([clouds, partial])
             return output
 
-        return self._run(args, kwargs, note), found[0], found[1]
+        return self._sumi_run(args, kwargs, note), found[0], found[1]
 
-    def _run(
+    def _sumi_run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Any, HostClouds, Tensor], Any]
     ) -> Any:
         """Run the host, and put the output that holds its dense cloud through `change`."""
@@ -84,10 +88,10 @@ class PatchedHost(nn.Module):
         with torch.no_grad():
             _, clouds, scan = self.run_host(partial)
         return self.fine.loss(
-            self._refine(clouds, scan, target=target, generator=generator, details=True), target
+            self._sumi_refine(clouds, scan, target=target, generator=generator, details=True), target
         )
 
-    def _get_loss(self, ret: Any, gt: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _sumi_get_loss(self, ret: Any, gt: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The host's own `get_loss`, with the refined cloud in the dense cloud's place."""
         if self.fine.denoiser.TRAINS_ON_TARGET and isinstance(ret[-2], tuple):
             *others, partial, _anchor = ret[-2]
@@ -96,11 +100,11 @@ class PatchedHost(nn.Module):
         return self._sumi_adapter.loss(self, ret, gt, *args, **kwargs)
 
     def _with_refined(self, result: Any, clouds: HostClouds, partial: Tensor, **options: Any) -> Any:
-        refined: Any = self._refine(clouds, partial, **options)
+        refined: Any = self._sumi_refine(clouds, partial, **options)
         appended = clouds.dense[:, refined.shape[1] :]
         return self._sumi_adapter._given(partial).write(result, torch.cat([refined, appended], dim=1))
 
-    def _refine(self, clouds: HostClouds, partial: Tensor, **options: Any) -> Refinement:
+    def _sumi_refine(self, clouds: HostClouds, partial: Tensor, **options: Any) -> Refinement:
         fine, (dense, coarse, *features) = self.fine, clouds
         widths = fine.sizes.keypoint_dim, fine.sizes.symmetry_dim, fine.sizes.coarse_dim
         keypoint, symmetry, by_coarse = (
@@ -118,14 +122,11 @@ class PatchedHost(nn.Module):
             **options,
         )
 
-    def _refiner_anchor(self, partial: Tensor) -> Tensor:
-        """A (1,) zero that depends on every refiner weight.
+    def _take_place(self) -> None:
+        """Make way for the refiner in the host."""
 
-        DDP takes a weight that `forward`'s result does not depend on for unused, and then fails when
-        `get_loss` gives it a gradient.
-        """
-        first_values = [weight.flatten()[:1] for weight in self.fine.parameters()]
-        return torch.cat([partial.new_zeros(1), *first_values]).sum(0, keepdim=True) * 0
+    def _give_place_back(self) -> None:
+        """Undo `_take_place`."""
 
     @property
     def freeze_host(self) -> bool:
@@ -174,7 +175,18 @@ class PatchedHost(nn.Module):
             return self.fine
         logger.warning(
             "The checkpoint has no refiner weights, so SUMI starts as the identity: "
-            "until it is trained, every score is that of the stock %s.",
+            "until it is trained, every score is that of the stock %s%s.",
             self.host_class.__name__,
+            "'s coarse stage" if self._sumi_stage == "fine" else "",
         )
         return SUMIRefiner(**self.fine.config).to(next(self.fine.parameters()))
+
+
+def anchor(module: nn.Module, like: Tensor) -> Tensor:
+    """A (1,) zero that depends on every weight of `module`.
+
+    DDP takes a weight that `forward`'s result does not depend on for unused, and then fails when `get_loss`
+    gives it a gradient.
+    """
+    first_values = [weight.flatten()[:1] for weight in module.parameters()]
+    return torch.cat([like.new_zeros(1), *first_values]).sum(0, keepdim=True) * 0

@@ -16,6 +16,7 @@ from .adapointr import AdaPoinTrAdapter
 from .host import HostAdapter, HostSizes
 from .patched import PatchedHost
 from .pointattn import PointAttNAdapter
+from .staged import CoarseStageHost, FineStageHost, StagedAdapter
 from .symmcompletion import SymmCompletionAdapter
 
 KNOWN_HOSTS: dict[str, Any] = {
@@ -23,6 +24,7 @@ KNOWN_HOSTS: dict[str, Any] = {
     "SymmCompletion": SymmCompletionAdapter,
     "PointAttN": PointAttNAdapter,
 }
+STAGES = {kind._sumi_stage: kind for kind in (PatchedHost, FineStageHost, CoarseStageHost)}
 # The size of the level that the paper diffuses.
 DIFFUSION_POINTS = 2048
 
@@ -33,6 +35,7 @@ def patch(
     *,
     adapter: HostAdapter | type[HostAdapter] | None = None,
     variant: str = "universal",
+    stage: str = "dense",
     **refiner_options: Any,
 ) -> PatchedHost:
     """Add SUMI to any completion network, and return it. By default it is better at once.
@@ -47,6 +50,9 @@ def patch(
         freeze_host: Train only the refiner. The host's weights and BatchNorm statistics stay as they are.
         adapter: Says where the host keeps its clouds and features. Most hosts need none.
         variant: "universal" comes trained. "local" and "paper" change nothing until they are trained.
+        stage: "dense" refines the host's result. For the variants that upsample, on AdaPoinTr and
+            SymmCompletion, "fine" takes the place of the host's fine stage, as in the paper, and "coarse"
+            moves the points that this stage starts from.
         **refiner_options: For `SUMIRefiner`, such as `num_inference_steps`. The feature widths and
             `up_factor` are read from the host, and `group_size` is by default the largest that leaves 2,048
             points to diffuse.
@@ -55,6 +61,7 @@ def patch(
     chosen = _known_adapter(model) if adapter is None else adapter() if isinstance(adapter, type) else adapter
     if not isinstance(chosen, HostAdapter):
         raise ValueError(f"adapter must be a HostAdapter, got {type(chosen).__name__}")
+    _check_stage(stage, variant, chosen)
     if hasattr(model, "fine") or "forward" in vars(model) or isinstance(model, torch.jit.ScriptModule):
         if type(chosen) is HostAdapter:
             model = Wrapper(model).train(model.training)
@@ -63,7 +70,7 @@ def patch(
             raise ValueError(f"This {name} already has a 'fine', which patch would overwrite: rename it.")
         else:
             raise ValueError("This model's forward is compiled or replaced: patch the model before that.")
-    refiner = _new_refiner(chosen.sizes(model), variant, refiner_options)
+    refiner = _new_refiner(chosen.sizes(model), variant, stage, refiner_options)
     for weight in model.parameters():
         if weight.is_floating_point():
             refiner.to(weight)
@@ -71,8 +78,9 @@ def patch(
 
     patched: Any = model
     chosen.attach(model)
-    patched.__class__ = _patched_class(patched.__class__)
+    patched.__class__ = _patched_class(patched.__class__, stage)
     patched.fine, patched._sumi_adapter, patched._frozen_names = refiner.train(model.training), chosen, None
+    patched._take_place()
     if freeze_host:
         patched.freeze_host = True
     return patched
@@ -84,6 +92,7 @@ def unpatch(model: nn.Module) -> nn.Module:
         raise ValueError(f"This {type(model).__name__} is not patched: pass the model that patch() returned.")
     if model.freeze_host:
         model.freeze_host = False
+    model._give_place_back()
     adapter = model._sumi_adapter
     del model.fine, model._frozen_names, model._sumi_adapter
     model.__class__ = model.host_class
@@ -128,6 +137,20 @@ def _check_patchable(model: nn.Module) -> None:
         raise ValueError(f"Patch the model before wrapping it in {name}.")
 
 
+def _check_stage(stage: str, variant: str, adapter: HostAdapter) -> None:
+    check_choice("stage", stage, tuple(STAGES))
+    check_choice("variant", variant, tuple(VARIANTS))
+    if stage != "dense" and not VARIANTS[variant].UPSAMPLES:
+        raise ValueError(
+            f'variant={variant!r} refines a finished cloud: for stage={stage!r}, add variant="paper"'
+        )
+    if stage != "dense" and not isinstance(adapter, StagedAdapter):
+        raise ValueError(
+            f"stage={stage!r} runs a host's two stages apart, which patch can do only for AdaPoinTr and "
+            "SymmCompletion: leave it out, or call a SUMIRefiner in the network's own forward"
+        )
+
+
 def _known_adapter(model: nn.Module) -> HostAdapter:
     for adapter in KNOWN_HOSTS.values():
         with contextlib.suppress(AttributeError):
@@ -136,8 +159,7 @@ def _known_adapter(model: nn.Module) -> HostAdapter:
     return HostAdapter()
 
 
-def _new_refiner(sizes: HostSizes, variant: str, options: dict[str, Any]) -> SUMIRefiner:
-    check_choice("variant", variant, tuple(VARIANTS))
+def _new_refiner(sizes: HostSizes, variant: str, stage: str, options: dict[str, Any]) -> SUMIRefiner:
     if fixed := sorted(options.keys() & set(HostSizes._fields)):
         raise ValueError(f"The host decides {' and '.join(fixed)}: leave that out of patch's options.")
     widths = {name: getattr(sizes, name) for name in ("keypoint_dim", "symmetry_dim", "coarse_dim")}
@@ -148,9 +170,14 @@ def _new_refiner(sizes: HostSizes, variant: str, options: dict[str, Any]) -> SUM
             f"variant={variant!r} upsamples a host's coarse cloud, and patch cannot find this one's: "
             "pass adapter= a HostAdapter whose sizes and read say so"
         )
+    up_factor = 1 if stage == "coarse" else sizes.up_factor
     if options.get("group_size") is None:
-        options = options | {"group_size": default_group_size(sizes.coarse_points, sizes.up_factor)}
-    return SUMIRefiner(up_factor=sizes.up_factor, variant=variant, **widths, **options)
+        options = options | {"group_size": default_group_size(sizes.coarse_points, up_factor)}
+    if (
+        stage == "dense"
+    ):  # The paper has no such stage, and a host's checkpoint cannot say which head it holds.
+        options = {"as_published": False} | options
+    return SUMIRefiner(up_factor=up_factor, variant=variant, **widths, **options)
 
 
 def _bundled_refiner(widths: dict[str, int | None], options: dict[str, Any]) -> SUMIRefiner:
@@ -172,25 +199,25 @@ def _bundled_refiner(widths: dict[str, int | None], options: dict[str, Any]) -> 
 
 
 @functools.cache
-def _patched_class(host_class: type[nn.Module]) -> type[PatchedHost]:
+def _patched_class(host_class: type[nn.Module], stage: str) -> type[PatchedHost]:
     """A subclass: with a `forward` bound on the instance, DataParallel's replicas would call the original."""
 
     def reduce(self: PatchedHost, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find this class by name, but it can find the one that it is made from.
-        return _blank_patched, (host_class,), self.__getstate__()
+        return _blank_patched, (host_class, stage), self.__getstate__()
 
     members = {"host_class": host_class, "__reduce_ex__": reduce, "__module__": __name__}
     if hasattr(host_class, "get_loss"):
-        members["get_loss"] = PatchedHost._get_loss
+        members["get_loss"] = STAGES[stage]._sumi_get_loss
     if issubclass(host_class, nn.Sequential):  # Its `forward` would run `fine` as one more layer.
         members["__iter__"] = lambda self: (
             layer for layer in self._modules.values() if layer is not self.fine
         )
-    return type(f"{host_class.__name__}SUMI", (PatchedHost, host_class), members)
+    return type(f"{host_class.__name__}SUMI", (STAGES[stage], host_class), members)
 
 
-def _blank_patched(host_class: type) -> PatchedHost:
-    return object.__new__(_patched_class(host_class))
+def _blank_patched(host_class: type, stage: str = "dense") -> PatchedHost:
+    return object.__new__(_patched_class(host_class, stage))
 
 
 def _builder(host_class: type[nn.Module]) -> type:

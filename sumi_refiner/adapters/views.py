@@ -29,6 +29,22 @@ def hooked_view(host: nn.Module, hooks: Mapping[str, Callable[[Any], Any]]) -> A
     return view
 
 
+def replaying_view(host: nn.Module, outputs: Mapping[str, Any]) -> Any:
+    """A view of `host` in which the named children do not run, but return these `outputs`."""
+    view = _view_of(host)
+    view._modules.update({name: _Replay(output) for name, output in outputs.items()})
+    return view
+
+
+class _Replay(nn.Module):
+    def __init__(self, output: Any) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.output
+
+
 def _view_of(module: Any) -> Any:
     view = object.__new__(type(module))
     # `Module.compile` binds its compiled call to the original, which would bypass the view.

@@ -1,6 +1,6 @@
 """What the trainer must know of each kind of model: its loss, its files, and which weights are a host's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from sumi_refiner.adapters.patching import Wrapper
+from sumi_refiner.adapters.results import clouds_in
+from sumi_refiner.adapters.staged import FineStageHost
 from sumi_refiner.data.batches import Batch
 from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.refiner import SUMIRefiner
@@ -42,7 +44,7 @@ class Trainee(nn.Module):
     def _loss(self, output: Any, target: Tensor) -> Tensor:
         if hasattr(self.model, "get_loss"):
             return _total(self.model.get_loss(output, target))
-        clouds = [cloud for cloud in (output if isinstance(output, Sequence) else [output]) if _learns(cloud)]
+        clouds = [cloud for _, cloud in clouds_in(output) if cloud.requires_grad]
         if not clouds:
             raise ValueError(
                 f"{type(self.model).__name__} has no get_loss, and returns no (B, N, 3) cloud that depends "
@@ -75,7 +77,9 @@ class Refiner(Network):
 class Patched(Trainee):
     """A patched host. Its folder is a saved refiner, with the host's weights beside it if they train."""
 
-    starts_useful = True
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.starts_useful = not isinstance(model, FineStageHost)
 
     def forward(self, batch: Batch, generators: list[torch.Generator]) -> Tensor:
         if self.model.freeze_host:
@@ -113,10 +117,6 @@ def trainee_for(model: nn.Module, has_predictions: bool) -> Trainee:
     if is_patched(model):
         return Patched(model)
     return Network(model) if hasattr(model, "loss") and hasattr(model, "save_pretrained") else Trainee(model)
-
-
-def _learns(output: object) -> bool:
-    return isinstance(output, Tensor) and output.requires_grad and output.ndim == 3 and output.shape[2] == 3
 
 
 def _total(losses: Any) -> Tensor:

@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     symmetry_dim: int | None
     coarse_dim: int | None
     noisy: bool
+    as_published: bool
 
 
 class Inputs(NamedTuple):
@@ -50,6 +51,8 @@ class Variant(nn.Module, ABC, Generic[State]):
     COMES_TRAINED: ClassVar[bool] = False
     READS_COARSE_FEATURES: ClassVar[bool] = True
     TRAINS_ON_TARGET: ClassVar[bool] = False
+    # Whether it is the paper's design, and so can be built `as_published`.
+    PUBLISHED: ClassVar[bool] = False
 
     @abstractmethod
     def __init__(self, sizes: Sizes) -> None:
@@ -65,7 +68,7 @@ class Variant(nn.Module, ABC, Generic[State]):
 
     @abstractmethod
     def step(self, state: State, x_t: Tensor | None, time: Tensor | None) -> tuple[Tensor, State]:
-        """Predict x0 from x_t, both (B, M, 3), at `time` t / T (B,). When T is 0, both are None."""
+        """Predict x0 from x_t, both (B, M, 3), at `time` t / T (B,). When T is 0, both may be None."""
 
     @abstractmethod
     def sample(self, state: State, sampler: Sampler) -> State:

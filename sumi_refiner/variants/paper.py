@@ -7,6 +7,7 @@ With E a Transformer encoder, C cross-attention, S self-attention and P_c the co
     x0  = P_c + head(S(C(F', F')))                          `split` points of each coarse point
 
 Training takes one step, from the ground truth noised to a random t. Sampling starts from pure noise.
+With T = 0, both are the one step from pure noise.
 """
 
 from typing import Any, NamedTuple
@@ -43,20 +44,24 @@ class Paper(Upsampling[State]):
     STEPS = None
     READS_COARSE_FEATURES = False
     TRAINS_ON_TARGET = True
+    PUBLISHED = True
     RADIUS = 3**0.5  # Unit variance along each axis, like the noise.
     TANGENT_PLANES = 0
 
     def build(self, sizes: Sizes) -> None:
-        width = sizes.width
+        width, self.as_published = sizes.width, sizes.as_published
         self.coarse_encoder = PointEncoder(3, width, HEADS)
-        if sizes.noisy:
+        if sizes.noisy or self.as_published:
             self.time_embedding = PositionEmbedding(1, width)
             self.noisy_encoder = PointEncoder(3, width, HEADS)
             self.noisy_norm = nn.LayerNorm(width)
         self.noisy_fusion = FusionBlock(width, HEADS)
         self.guided_fusion = GuidedFusion(width, HEADS, sizes.keypoint_dim, sizes.symmetry_dim)
-        self.expand = nn.Sequential(nn.Linear(2 * width, self.split * width), nn.GELU())
-        self.head = zero_linear(width, 3)
+        if self.as_published:
+            self.head, self.feature_width = zero_linear(2 * width, self.split * 3), 2 * width + 3
+        else:
+            self.expand = nn.Sequential(nn.Linear(2 * width, self.split * width), nn.GELU())
+            self.head = zero_linear(width, 3)
 
     @staticmethod
     def default_scheduler(timesteps: int) -> Scheduler:
@@ -75,12 +80,22 @@ class Paper(Upsampling[State]):
             encoded = self.noisy_encoder(x_t.detach() / (2 * self.RADIUS), embedded_time)
             noisy_features = self.noisy_norm(encoded)
         fused = self.guided_fusion(self.noisy_fusion(state.coarse_features, noisy_features), state.guides)
-        features = rearrange(self.expand(fused), "b n (split c) -> b (n split) c", split=self.split)
-        x_0 = state.layout.start + self.head(features) * (self.RADIUS / 8)
+        if self.as_published:
+            moves = self.head(fused).reshape_as(state.layout.start)
+            # Its own move is all that tells a fine point from the others of its parent.
+            features = torch.cat([fused.repeat_interleave(self.split, dim=1), moves.to(fused.dtype)], dim=2)
+        else:
+            features = rearrange(self.expand(fused), "b n (split c) -> b (n split) c", split=self.split)
+            moves = self.head(features)
+        x_0 = state.layout.start + moves * (self.RADIUS / 8)
         return x_0, state._replace(prediction=Prediction(x_0, features))
 
     def sample(self, state: State, sampler: Sampler) -> State:
         start, scheduler = state.layout.start, sampler.scheduler
+        if scheduler is None and self.as_published:
+            return sampler.reported(
+                self.step(state, sampler.noise(1, start)[0], start.new_ones(len(start)))[1]
+            )
         if scheduler is None or not self.training:
             return sampler.reverse(self.step, state, start, from_pure_noise=True)
 
@@ -94,6 +109,17 @@ class Paper(Upsampling[State]):
         uniform = torch.special.ndtr(time_noise[:, 0, 0])
         t = (uniform * total).long().clamp(max=total - 1)
         return sampler.reported(self.step(state, add_noise(scheduler, clean, noise, t), t / total)[1])
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if f"{prefix}head.weight" in state_dict and self.as_published == (
+            f"{prefix}expand.0.weight" in state_dict
+        ):
+            raise RuntimeError(
+                f"These weights have the other head: pass as_published={not self.as_published}."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _resampled(target: Any, like: Tensor) -> Tensor:

@@ -49,10 +49,13 @@ class Upsampling(Variant[State]):
         super().__init__(sizes)
         self.up_factor, self.group_size = sizes.up_factor, sizes.group_size
         self.split = sizes.up_factor // sizes.group_size
+        self.feature_width = sizes.width  # Of a prediction's features, unless `build` says otherwise.
         self.build(sizes)
         # Last, since a stored run lists its optimiser's state in the order of the weights.
         self.group_upsampler = (
-            Upsampler(sizes.width, self.group_size, self.TANGENT_PLANES) if self.group_size > 1 else None
+            Upsampler(self.feature_width, self.group_size, self.TANGENT_PLANES)
+            if self.group_size > 1
+            else None
         )
 
     def build(self, sizes: Sizes) -> Any:
@@ -71,6 +74,12 @@ class Upsampling(Variant[State]):
             rows = ops.gather_rows(rows, order)
         groups = rows.unflatten(1, (-1, self.group_size))
         return Layout(frame, initial, groups, groups.mean(dim=2), order)
+
+    def diffused_points(self, state: State) -> Tensor:
+        """x_f (B, M, 3): the points that the groups follow, in the caller's frame."""
+        frame, initial, groups, start, order = state.layout
+        rows = initial if order is None else ops.gather_rows(initial, order)
+        return rows.reshape_as(groups).mean(dim=2) + (state.prediction.points - start) * frame.scale
 
     def points(self, state: State) -> Tensor:
         frame, initial, groups, start, order = state.layout

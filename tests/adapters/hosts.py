@@ -120,3 +120,13 @@ def training_loss(model, ret, target):
         return denoising + reconstruction
     total, _, _, _, _ = model.get_loss(ret, target)
     return total
+
+
+def replicate(module):
+    """What `torch.nn.parallel.replicate`, which needs GPUs, makes: weights become plain attributes."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = None if child is None else replicate(child)
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else weight.clone())
+    return replica

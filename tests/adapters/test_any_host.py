@@ -139,6 +139,15 @@ def test_a_result_without_one_dense_cloud_names_the_remedy(wrap, message):
         patch(Host(wrap))(SCAN)
 
 
+@pytest.mark.parametrize("name", ["_forward", "_run", "_refine", "_get_loss", "_stage"])
+@torch.no_grad()
+def test_a_hosts_own_helpers_are_not_overridden(name, refined):
+    helped = type(
+        "Helped", (Host,), {name: Host.forward, "forward": lambda self, scan: getattr(self, name)(scan)}
+    )
+    assert torch.equal(patch(helped().eval())(SCAN), refined)
+
+
 class ScoresItself(nn.Module):
     def __init__(self):
         super().__init__()

@@ -15,8 +15,8 @@ def train_each_way(rank, cases, folder):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     weights = []
-    for kind, variant, frozen in cases:
-        model = patch(new_host(kind), freeze_host=frozen, variant=variant, width=16).train()
+    for kind, (variant, stage), frozen in cases:
+        model = patch(new_host(kind), freeze_host=frozen, variant=variant, stage=stage, width=16).train()
         wrapped = DistributedDataParallel(model, find_unused_parameters=True)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         start = parameters_to_vector(model.fine.parameters())
@@ -33,7 +33,8 @@ def train_each_way(rank, cases, folder):
 
 def test_two_ranks_with_different_data_stay_identical(tmp_path):
     kinds = SMALL[:2] + [kind for kind in REAL if find_checkout(kind.split()[1])]
-    cases = list(itertools.product(kinds, ["local", "paper"], [False, True]))
+    designs = [("local", "dense"), ("paper", "dense"), ("paper", "fine"), ("paper", "coarse")]
+    cases = list(itertools.product(kinds, designs, [False, True]))
     torch.multiprocessing.spawn(train_each_way, (cases, tmp_path), nprocs=2)
 
     ranks = [torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in range(2)]

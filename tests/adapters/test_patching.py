@@ -14,7 +14,7 @@ from benchmarks.real_hosts import build_host
 from sumi_refiner import SUMIRefiner, metrics
 from sumi_refiner.adapters import patch, unpatch
 from sumi_refiner.adapters.patching import default_group_size
-from tests.adapters.hosts import REAL, SMALL, checkout_or_skip, new_batch, new_host, training_loss
+from tests.adapters.hosts import REAL, SMALL, checkout_or_skip, new_batch, new_host, replicate, training_loss
 
 QUICK = {"width": 16, "num_inference_steps": 2}
 LOCAL = QUICK | {"variant": "local"}
@@ -256,16 +256,6 @@ def test_copies_work_on_their_own_after_a_training_pass(kind):
     for duplicate in copies:
         assert type(duplicate) is type(model) and duplicate.freeze_host
         assert_close(dense(duplicate, partial), expected)
-
-
-def replicate(module):
-    """What `torch.nn.parallel.replicate`, which needs GPUs, makes: weights become plain attributes."""
-    replica = module._replicate_for_data_parallel()
-    for name, child in module._modules.items():
-        replica._modules[name] = None if child is None else replicate(child)
-    for name, weight in module._parameters.items():
-        setattr(replica, name, None if weight is None else weight.clone())
-    return replica
 
 
 @both_variants
