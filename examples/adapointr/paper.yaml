@@ -1,7 +1,8 @@
-# The paper's refiner, batch size and epochs, from scratch on PCN. The optimiser and schedules are the host's.
+# The paper's "AdaPoinTr + Ours", batch size and epochs, from scratch on PCN.
+# The optimiser and schedules are the host's.
 model:
   NAME: AdaPoinTrSUMI
-  sumi: {variant: paper}
+  sumi: {variant: paper, stage: fine}
   # The sizes of the stock PCN model.
   num_query: 512
   num_points: 16384

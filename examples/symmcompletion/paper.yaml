@@ -1,7 +1,8 @@
-# The paper's refiner, batch size and epochs, from scratch on PCN. The optimiser and schedule are the host's.
+# The paper's network, batch size and epochs, from scratch on PCN.
+# The optimiser and schedule are the host's.
 model:
   NAME: SymmCompletionSUMI
-  sumi: {variant: paper}
+  sumi: {variant: paper, stage: fine}
   # The sizes of the stock PCN model.
   up_factors: "2, 8"
   include_input: false

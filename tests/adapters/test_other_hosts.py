@@ -1,4 +1,4 @@
-"""The rows of docs/hosts.md for the other networks of the PoinTr repository."""
+"""The local variant, wired by hand into the other networks of the PoinTr repository."""
 
 import pytest
 import torch
