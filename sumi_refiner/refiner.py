@@ -229,9 +229,10 @@ def _chosen_scheduler(
         timesteps = DEFAULT_TIMESTEPS if timesteps is None else timesteps
         check_count("num_train_timesteps", timesteps, low=0, high=schedulers.MOST_TIMESTEPS)
         return default(timesteps) if timesteps else None
-    if isinstance(scheduler, dict):
-        scheduler = schedulers.scheduler_from_config(scheduler)
-    schedulers.check_scheduler(scheduler)
-    if timesteps not in (None, own := scheduler.config["num_train_timesteps"]):
+    chosen: Scheduler = (
+        schedulers.scheduler_from_config(scheduler) if isinstance(scheduler, dict) else scheduler
+    )
+    schedulers.check_scheduler(chosen)
+    if timesteps not in (None, own := chosen.config["num_train_timesteps"]):
         raise ValueError(f"num_train_timesteps is {timesteps}, but the scheduler has {own}: leave it out")
-    return scheduler
+    return chosen

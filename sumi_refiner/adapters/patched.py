@@ -73,7 +73,8 @@ class PatchedHost(nn.Module):
     ) -> Any:
         """Run the host, and put the output that holds its dense cloud through `change`."""
         partial = self._sumi_adapter.scan(*args, **kwargs).clone()  # The host may change its input in place.
-        adapter, tapped = self._sumi_adapter._given(partial), dict[str, Any]()
+        adapter = self._sumi_adapter._given(partial)
+        tapped: dict[str, Any] = {}
 
         def changed(output: Any) -> Any:
             return change(output, adapter.read(output, tapped), partial)

@@ -162,7 +162,9 @@ def _known_adapter(model: nn.Module) -> HostAdapter:
 def _new_refiner(sizes: HostSizes, variant: str, stage: str, options: dict[str, Any]) -> SUMIRefiner:
     if fixed := sorted(options.keys() & set(HostSizes._fields)):
         raise ValueError(f"The host decides {' and '.join(fixed)}: leave that out of patch's options.")
-    widths = {name: getattr(sizes, name) for name in ("keypoint_dim", "symmetry_dim", "coarse_dim")}
+    widths: dict[str, Any] = {
+        name: getattr(sizes, name) for name in ("keypoint_dim", "symmetry_dim", "coarse_dim")
+    }
     if VARIANTS[variant].COMES_TRAINED:
         return _bundled_refiner(widths, options)
     if sizes.coarse_points is None or sizes.up_factor is None:
@@ -180,7 +182,7 @@ def _new_refiner(sizes: HostSizes, variant: str, stage: str, options: dict[str, 
     return SUMIRefiner(up_factor=up_factor, variant=variant, **widths, **options)
 
 
-def _bundled_refiner(widths: dict[str, int | None], options: dict[str, Any]) -> SUMIRefiner:
+def _bundled_refiner(widths: dict[str, Any], options: dict[str, Any]) -> SUMIRefiner:
     """The trained refiner, with layers for the host's features that add nothing until they are trained."""
     if shaping := sorted(name for name in ("width", "group_size") if options.get(name) is not None):
         raise ValueError(
@@ -189,11 +191,8 @@ def _bundled_refiner(widths: dict[str, int | None], options: dict[str, Any]) -> 
     trained = SUMIRefiner.from_pretrained()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # So that every process builds the same one.
-        refiner = SUMIRefiner(
-            variant=trained.variant,
-            **widths,
-            **{"num_inference_steps": None} | options | {"width": trained.sizes.width},
-        )
+        options = options | {"width": trained.sizes.width}
+        refiner = SUMIRefiner(variant=trained.variant, **widths, **options)
     refiner.load_state_dict(refiner.state_dict() | trained.state_dict())
     return refiner
 

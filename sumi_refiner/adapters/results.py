@@ -24,7 +24,7 @@ def clouds_in(result: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
     """Each cloud of `result` as (B, N, 3), after its place."""
     if is_cloud(result):
         yield place, as_rows(result)
-    elif isinstance(result, dict | list | tuple):
+    elif isinstance(result, (dict, list, tuple)):
         for key, item in result.items() if isinstance(result, dict) else enumerate(result):
             yield from clouds_in(item, (*place, key))
 
@@ -34,10 +34,10 @@ def find_dense(result: Any, scan: Tensor | None) -> tuple[Place, Tensor]:
     clouds = list(clouds_in(result))
     if not clouds:
         raise no_cloud("what forward returns must be or hold", result, "read and write")
-    # Comparing waits for the device, so it is done only where there is a choice.
-    if len(clouds) > 1 and scan is not None:
+    # Comparing waits for the device, so it is done only where the scan could be taken for the largest.
+    if len(clouds) > 1 and scan is not None and _most_points(clouds) == scan.shape[1]:
         clouds = [(place, cloud) for place, cloud in clouds if not _same(cloud, scan)] or clouds
-    most = max(cloud.shape[1] for _, cloud in clouds)
+    most = _most_points(clouds)
     largest = [(place, cloud) for place, cloud in clouds if cloud.shape[1] == most]
     named = {tuple(key for key in place if not isinstance(key, int)) for place, _ in largest}
     if len(named) > 1:
@@ -71,6 +71,10 @@ def no_cloud(demand: str, value: Any, methods: str) -> ValueError:
         f"{demand} a (B, N, 3) cloud, but is {came}: "
         f"give patch(model, adapter=...) a HostAdapter with its own {methods}"
     )
+
+
+def _most_points(clouds: list[tuple[Place, Tensor]]) -> int:
+    return max(cloud.shape[1] for _, cloud in clouds)
 
 
 def _same(cloud: Tensor, scan: Tensor) -> bool:

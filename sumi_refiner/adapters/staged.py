@@ -21,6 +21,7 @@ from sumi_refiner.variants.upsampling import Upsampling
 
 from .host import HostAdapter, HostClouds
 from .patched import PatchedHost, anchor
+from .results import with_cloud
 
 # How far apart the light upsampler's points start, as a share of the coarse cloud's radius.
 CHILD_SPREAD = 1 / 40
@@ -29,10 +30,13 @@ Handed = tuple[Tensor, ...]
 
 
 class StagedAdapter(HostAdapter, ABC):
-    """The adapter of a host whose two stages can be run apart."""
+    """The adapter of a host whose two stages can be run apart, and whose result ends with the dense cloud."""
 
     # The submodules that only its fine stage uses.
     fine_stage: Sequence[str]
+
+    def write(self, result: Any, refined: Tensor) -> Any:
+        return with_cloud(result, (-1,), refined)
 
     @abstractmethod
     def run_coarse(self, host: Any, scan: Tensor) -> Handed: ...
