@@ -11,6 +11,8 @@ import importlib
 import importlib.util
 import io
 import itertools
+import re
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -25,11 +27,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.real_hosts import find_checkout, import_models
-from benchmarks.small_sets import write_mvp, write_pcn, write_shapenet
+from benchmarks.small_sets import write_kitti, write_mvp, write_pcn, write_projected, write_shapenet
 from benchmarks.timing import Row, compare, measure, print_table
 from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import Split
-from sumi_refiner.training import evaluate
+from sumi_refiner.training import evaluate, evaluate_predictions
 
 Sample = tuple[str, Tensor, Tensor]
 
@@ -44,6 +46,7 @@ def host_code(checkout: Path) -> SimpleNamespace:
         mock.patch.object(sys, "dont_write_bytecode", True),
     ):
         names = {"datasets": "datasets", "misc": "utils.misc", "metrics": "utils.metrics"}
+        names |= {"kitti": "KITTI_metric"} if (checkout / "KITTI_metric.py").is_file() else {}
         return SimpleNamespace(**{short: importlib.import_module(name) for short, name in names.items()})
 
 
@@ -52,14 +55,14 @@ def quietly(dataset: Callable[[Any], Any], **config: Any) -> Any:
         return dataset(SimpleNamespace(**config))
 
 
-def host_pcn(host: SimpleNamespace, root: Path, subset: str) -> Any:
+def host_pcn(host: SimpleNamespace, root: Path, subset: str, cars: bool = False) -> Any:
     return quietly(
         host.datasets.PCNDataset.PCN,
         PARTIAL_POINTS_PATH=f"{root}/%s/partial/%s/%s/%02d.pcd",
         COMPLETE_POINTS_PATH=f"{root}/%s/complete/%s/%s.pcd",
         CATEGORY_FILE_PATH=root / "PCN.json",
         N_POINTS=16384,
-        CARS=False,
+        CARS=cars,
         subset=subset,
     )
 
@@ -120,6 +123,82 @@ def pcn_row(host: SimpleNamespace, folder: Path, encoding: str) -> Row:
         in_turn(theirs.__getitem__, len(theirs)),
         target=2,
         note=agreement(host, data.test, samples),
+    )
+
+
+def projected_row(host: SimpleNamespace, folder: Path) -> Row:
+    lists = write_projected(folder / "projected")
+    test, train = (
+        quietly(
+            host.datasets.Projected_ShapeNet.Projected_ShapeNet,
+            DATA_PATH=lists,
+            PARTIAL_POINTS_PATH=f"{lists.parent}/projected_partial_noise/%s/%s/models/%d.pcd",
+            COMPLETE_POINTS_ROOT=lists.parent,
+            N_POINTS=8192,
+            N_RENDERINGS=16,
+            CARS=False,
+            subset=subset,
+        )
+        for subset in ("test", "train")
+    )
+    data = open_data(lists)
+    return compare(
+        "load a Projected-ShapeNet training sample",
+        training_samples(data.train),
+        "PoinTr's loader, on Open3D",
+        in_turn(train.__getitem__, len(train)),
+        note=agreement(host, data.test, [(synset, *pair) for synset, _, pair in test]),
+    )
+
+
+def kitti_row(host: SimpleNamespace, folder: Path) -> Row:
+    root, pcn, saved = (
+        write_kitti(folder / "kitti"),
+        write_pcn(folder / "cars", categories=3, shapes=2),
+        folder / "saved",
+    )
+    shutil.rmtree(pcn / "train")  # PoinTr mirrors these cars at random, so its MMD would not repeat.
+    theirs = quietly(
+        host.datasets.KITTIDataset.KITTI,
+        CLOUD_PATH=f"{root}/cars/%s.pcd",
+        BBOX_PATH=f"{root}/bboxes/%s.txt",
+        CATEGORY_FILE_PATH=root / "KITTI.json",
+        N_POINTS=16384,
+        subset="test",
+    )
+    ours = open_data(root).test
+    scans = {label.name: scan for label, (scan, _) in zip(ours.labels, ours, strict=True)}
+    assert len(scans) == len(theirs)
+    for number, (_, name, partial) in enumerate(theirs):
+        np.testing.assert_allclose(np.sort(scans[name], axis=0), np.sort(partial, axis=0), atol=1e-5)
+        (sample := saved / f"{name}_{number:03d}").mkdir(parents=True)  # As PoinTr's runner saves them.
+        np.save(sample / "input.npy", partial)
+        np.save(sample / "pred.npy", partial * torch.tensor([-1.02, 1.01, 0.99]))
+
+    script = host.kitti
+    script.Data_path, script.Samples, script.tqdm = (
+        str(saved),
+        [entry.name for entry in saved.iterdir()],
+        iter,
+    )
+    script.ShapeNetCars_dataset = host_pcn(host, pcn, "val", cars=True) + host_pcn(
+        host, pcn, "test", cars=True
+    )
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        mock.patch.object(Tensor, "cuda", lambda tensor: tensor),
+    ):
+        for report in (script.get_Fidelity, script.get_MMD, script.get_Consistency):
+            report()
+    expected = {name.lower(): float(text) for name, text in re.findall(r"(\w+) is (\S+)", printed.getvalue())}
+    found = evaluate_predictions(saved, ours, cars=pcn).overall
+    np.testing.assert_allclose([found[name] / 1000 for name in expected], list(expected.values()), atol=1e-6)
+    return compare(
+        "load a KITTI scan",
+        in_turn(ours.__getitem__, len(ours)),
+        "PoinTr's loader, on Open3D",
+        in_turn(theirs.__getitem__, len(theirs)),
+        note=f"{len(ours)} scans within 1e-5; {', '.join(expected)} within 1e-6, PoinTr's last decimal",
     )
 
 
@@ -184,7 +263,11 @@ def simulation_rows(folder: Path) -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     comparisons: dict[str, list[Callable[[SimpleNamespace, Path], Row]]] = {
-        "AdaPoinTr": [functools.partial(pcn_row, encoding=encoding) for encoding in ("ascii", "binary")],
+        "AdaPoinTr": [
+            *(functools.partial(pcn_row, encoding=encoding) for encoding in ("ascii", "binary")),
+            projected_row,
+            kitti_row,
+        ],
         "SymmCompletion": [shapenet_row, mvp_row],
     }
     threads = torch.get_num_threads()

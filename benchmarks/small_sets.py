@@ -1,4 +1,4 @@
-"""Small data sets of random boxes, in the exact layouts of PCN, ShapeNet-55/34 and MVP."""
+"""Small data sets of random boxes, in the exact layouts of PCN, ShapeNet-55/34, MVP and KITTI."""
 
 import json
 from pathlib import Path
@@ -77,6 +77,45 @@ def write_shapenet(root: Path, *, points: int = 8192) -> Path:
     for name, files in lists.items():
         (root / name).parent.mkdir(exist_ok=True)
         (root / f"{name}.txt").write_text("\n".join(files) + "\n")
+    return root
+
+
+def write_projected(root: Path, *, points: int = 8192) -> Path:
+    """Write two airplanes and a chair per split of Projected-ShapeNet-55. Return its folder of lists."""
+    rng = np.random.default_rng(0)
+    lists = root / "Projected_ShapeNet-55_noise"
+    for folder in (lists, root / "shapenet_pc"):
+        folder.mkdir(parents=True, exist_ok=True)
+    for split in ("train", "test"):
+        shapes = [(synset, rng.bytes(16).hex()) for synset in ("02691156", "02691156", "03001627")]
+        lines = [f"shapenet_pc/{synset}-{name}.npy" for synset, name in shapes]
+        (lists / f"{split}.txt").write_text("\n".join(lines) + "\n")
+        for (synset, name), line in zip(shapes, lines, strict=True):
+            cloud = box_points(rng, points)
+            np.save(root / line, cloud.astype(np.float64))
+            for view in range(16):
+                scan = one_side(rng, cloud, int(points * rng.uniform(0.1, 0.2)))
+                file = root / "projected_partial_noise" / synset / name / "models" / f"{view}.pcd"
+                write_pcd(file, scan + rng.normal(0, 0.004, scan.shape), "binary")
+    return lists
+
+
+def write_kitti(root: Path, *, points: int = 300) -> Path:
+    """Write KITTI.json and seven scans of two cars. The second car is not seen in frame 10."""
+    rng = np.random.default_rng(0)
+    (root / "bboxes").mkdir(parents=True)
+    seen = {0: (9, 10, 11), 12: (8, 9, 11, 12)}
+    names = [f"frame_{frame}_car_{car}" for car, frames in seen.items() for frame in frames]
+    corners = np.array([(x, y, z) for z in (-1, 1) for x, y in ((-1, 1), (-1, -1), (1, -1), (1, 1))])
+    for name in names:
+        yaw, centre = rng.uniform(-np.pi, np.pi), rng.uniform(-20, 20, 3)
+        turn = np.array([[np.cos(yaw), np.sin(yaw), 0], [-np.sin(yaw), np.cos(yaw), 0], [0, 0, 1]])
+        surface = box_points(rng, 3 * points)
+        scan = one_side(rng, surface / np.abs(surface).max(axis=0), points)
+        scan, box = (cloud * [2, 0.8, 0.7] @ turn + centre for cloud in (scan, corners))
+        write_pcd(root / "cars" / f"{name}.pcd", scan, "binary")
+        np.savetxt(root / "bboxes" / f"{name}.txt", box)
+    (root / "KITTI.json").write_text(json.dumps([{"taxonomy_id": "kitti-car", "test": sorted(names)}]))
     return root
 
 

@@ -1,8 +1,9 @@
-"""Pictures of a completion, with measured and generated points told apart (the `view` extra)."""
+"""Pictures of a completion, and of several methods' side by side (the `view` extra)."""
 
 import html
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 
 MEASURED_COLOUR = (58, 123, 213)
 LIBRARIES = {".png": "matplotlib", ".html": "plotly"}
+AZIMUTH, ELEVATION = 50.0, 25.0  # of the camera of `grid`
 
+_TRUTH_COLOUR = (150, 160, 165)
 _MOST_DRAWN = 50_000  # points of each kind
 _SIDES = ((30, 20), (120, 20), (210, 20), (30, 80))  # degrees round the object and above the horizon
 _PIXELS = 440
@@ -51,21 +54,20 @@ def show(
     With no `path`, return a figure to rotate, which a notebook displays. A .html path gets that figure as one
     page that needs no network, and a .png path gets views from several sides.
     """
-    title = title.encode(errors="replace").decode()  # a file's name may hold bytes that are not text
+    title = _text(title)
     if path is None:
         return _rotatable(measured, generated, title, up)
     suffix = Path(path).suffix.lower()
     if suffix not in LIBRARIES:
         raise ValueError(f"cannot write {path}: end a picture's name in .png or .html")
-    with atomic_path(path) as temporary, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        if suffix == ".png":
-            figure(measured, generated, title=title, up=up).savefig(temporary, dpi="figure")
-        else:
-            plot = _rotatable(measured, generated, title, up).to_html(
-                full_html=False, include_plotlyjs=True, config={"displayModeBar": False, "responsive": True}
-            )
-            temporary.write_text(_PAGE.format(title=html.escape(title), plot=plot), encoding="utf-8")
+    if suffix == ".png":
+        _save(figure(measured, generated, title=title, up=up), path)
+        return None
+    plot = _rotatable(measured, generated, title, up).to_html(
+        full_html=False, include_plotlyjs=True, config={"displayModeBar": False, "responsive": True}
+    )
+    with atomic_path(path) as temporary:
+        temporary.write_text(_PAGE.format(title=html.escape(title), plot=plot), encoding="utf-8")
     return None
 
 
@@ -74,7 +76,7 @@ def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: Up
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    clouds, labels = _framed(measured, generated, up)
+    clouds, labels = _framed([("measured", measured), ("generated", generated)], up)
     picture = Figure(figsize=(3 * len(_SIDES), 6.5), dpi=120, facecolor="white", layout="constrained")
     rows = picture.subplots(2, len(_SIDES), subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
     cameras = [_camera(*side) for side in _SIDES]
@@ -82,7 +84,9 @@ def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: Up
     for axes, name, shown in zip(rows, ["scan", "completed"], [clouds[:1], clouds], strict=True):
         axes[0].set_ylabel(name, fontsize=13)
         for axis, camera in zip(axes, cameras, strict=True):
-            axis.imshow(_render([cloud @ camera / reach for cloud in shown]))
+            axis.imshow(
+                _render([cloud @ camera / reach for cloud in shown], [MEASURED_COLOUR, GENERATED_COLOUR])
+            )
     colours = np.array([MEASURED_COLOUR, GENERATED_COLOUR]) / 255
     handles = [Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=True)]
     picture.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=12)
@@ -91,20 +95,105 @@ def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: Up
     return picture
 
 
-def _framed(measured: ArrayLike, generated: ArrayLike, up: Up) -> tuple[list[np.ndarray], list[str]]:
-    """Both clouds thinned, with y up, inside the cube from -1 to 1; and a label for each."""
+def grid(
+    methods: Mapping[str, Sequence[ArrayLike]],
+    path: str | os.PathLike[str] | None = None,
+    *,
+    scans: Sequence[ArrayLike],
+    truths: Sequence[ArrayLike] | None = None,
+    names: Sequence[str] | None = None,
+    up: Up = "y",
+    azimuth: float = AZIMUTH,
+    elevation: float = ELEVATION,
+) -> "Figure":
+    """Draw a row for each shape, and a column for its scan, each method and its truth, under one camera.
+
+    A row has one scale, at which none of its points is cut off. The figure is returned, and written to a .png
+    or .pdf `path`.
+
+    Args:
+        methods: by name, an (N, 3) cloud for each shape. So are `scans` and `truths`.
+        names: a label for each row.
+        azimuth, elevation: the camera's degrees round the `up` axis and above the horizon.
+    """
+    from matplotlib.figure import Figure
+
+    if path is not None:
+        check_grid_path(path)
+    if not np.isfinite([azimuth, elevation]).all():
+        raise ValueError(f"azimuth and elevation must be finite degrees, got {azimuth} and {elevation}")
+    columns = [("Input", scans, MEASURED_COLOUR)]
+    columns += [(_text(name), clouds, GENERATED_COLOUR) for name, clouds in methods.items()]
+    columns += [] if truths is None else [("Ground truth", truths, _TRUTH_COLOUR)]
+    counts = [(title, len(clouds)) for title, clouds, _ in columns] + (
+        [("names", len(names))] if names else []
+    )
+    if not len(scans) or any(count != len(scans) for _, count in counts):
+        found = ", ".join(f"{count} in {title}" for title, count in counts)
+        raise ValueError(f"each column needs a cloud for each of at least one shape, got {found}")
+
+    size = (1.6 * len(columns) + 0.2, 1.6 * len(scans) + 0.3)
+    picture = Figure(figsize=size, dpi=250, facecolor="white", layout="constrained")
+    blank = {"xticks": [], "yticks": [], "frame_on": False}
+    panels = picture.subplots(len(scans), len(columns), squeeze=False, subplot_kw=blank)
+    camera = _camera(azimuth, elevation)
+    for row, axes in enumerate(panels):
+        seen = [
+            cloud @ camera for cloud in _framed([(title, clouds[row]) for title, clouds, _ in columns], up)[0]
+        ]
+        box = Box.around(np.concatenate(seen) * [1, 1, 0])
+        zoom = 1.9 / (box.size or 1.0)
+        for axis, cloud, (_, _, colour) in zip(axes, seen, columns, strict=True):
+            # Depth is not enlarged: that of a shape seen end on would reach behind the background.
+            placed = (cloud - box.centre) * [zoom, zoom, 1]
+            axis.imshow(_render([placed], [colour]), interpolation="none")
+        if names:
+            axes[0].set_ylabel(_text(names[row]), fontsize=_fitting(names[row], 9), parse_math=False)
+    font = min(_fitting(title, 12) for title, _, _ in columns)
+    for axis, (title, _, _) in zip(panels[0], columns, strict=True):
+        axis.set_title(title, fontsize=font, parse_math=False)
+    if path is not None:
+        _save(picture, path)
+    return picture
+
+
+def check_grid_path(path: str | os.PathLike[str]) -> None:
+    if Path(path).suffix.lower() not in (".png", ".pdf"):
+        raise ValueError(f"cannot write {path}: end a figure's name in .png or .pdf")
+
+
+def _fitting(label: str, most: float) -> float:
+    """The font size at which `label` is no longer than a panel of `grid`."""
+    return min(most, 175 / max(len(label), 1))
+
+
+def _text(name: str) -> str:
+    return name.encode(errors="replace").decode()  # a file's name may hold bytes that are not text
+
+
+def _save(picture: "Figure", path: str | os.PathLike[str]) -> None:
+    from matplotlib import rc_context
+
+    # Publishers refuse the Type 3 fonts that are matplotlib's default.
+    with atomic_path(path) as temporary, warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        picture.savefig(temporary, dpi="figure")
+
+
+def _framed(named: Sequence[tuple[str, ArrayLike]], up: Up) -> tuple[list[np.ndarray], list[str]]:
+    """The clouds thinned, with y up, inside the cube from -1 to 1; and a label for each."""
     clouds, labels = [], []
-    for name, points in (("measured", measured), ("generated", generated)):
+    for name, points in named:
         cloud = as_points(points, name).astype(np.float64, copy=False)
         labels.append(f"{name} ({len(cloud):,} points)")
         cloud = cloud[
             np.random.default_rng(0).choice(len(cloud), min(len(cloud), _MOST_DRAWN), replace=False)
         ]
         clouds.append(cloud[np.isfinite(cloud).all(axis=1)] @ upright(up))
-    both = np.concatenate(clouds)
-    if not len(both):
+    together = np.concatenate(clouds)
+    if not len(together):
         raise ValueError("there is no finite point to draw")
-    box = Box.around(both)
+    box = Box.around(together)
     return [2 * box._replace(size=box.size or 1.0).enter(cloud) for cloud in clouds], labels
 
 
@@ -113,8 +202,8 @@ def _camera(azimuth: float, elevation: float) -> np.ndarray:
     return camera_axes(*np.radians([azimuth, elevation])).T * [1, -1, 1]
 
 
-def _render(clouds: list[np.ndarray]) -> np.ndarray:
-    """Draw measured and perhaps generated points, in camera coordinates, as shaded beads: (H, W, 3)."""
+def _render(clouds: list[np.ndarray], colours: Sequence[tuple[int, int, int]]) -> np.ndarray:
+    """Draw clouds in camera coordinates as shaded beads, (H, W, 3). The first shows where they coincide."""
     radius = 3
     down, across = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1)
     inside = down**2 + across**2 <= radius**2 + 1
@@ -135,7 +224,7 @@ def _render(clouds: list[np.ndarray]) -> np.ndarray:
     shifts = [(step * sign, axis) for step in (1, 3, 7) for sign in (1, -1) for axis in (0, 1)]
     shadow = np.mean([(np.roll(nearness, *shift) - nearness).clip(0, 0.12) for shift in shifts], axis=0)
     light = np.where(kind == 0, 1, np.exp(-12 * shadow) * (0.95 + 0.12 * nearness))
-    palette = np.array([(255, 255, 255), MEASURED_COLOUR, GENERATED_COLOUR]) / 255
+    palette = np.array([(255, 255, 255), *colours]) / 255
     return (palette[kind] * light[..., None]).clip(0, 1)
 
 
@@ -143,7 +232,7 @@ def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: Up) ->
     from plotly import graph_objects
 
     picture = graph_objects.Figure()
-    clouds, labels = _framed(measured, generated, up)
+    clouds, labels = _framed([("measured", measured), ("generated", generated)], up)
     for cloud, label, colour in zip(clouds, labels, (MEASURED_COLOUR, GENERATED_COLOUR), strict=True):
         # plotly turns its scenes about z. It cannot light points, so they are outlined and shaded by height.
         x, y, z = (cloud @ upright("z").T).astype(np.float32).T

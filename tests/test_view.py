@@ -80,3 +80,15 @@ def test_the_page_works_offline_in_a_browser(tmp_path):
         assert len(blue) > 1000 and len(orange) == 0
         browser.close()
     assert errors == [] and requests == [path.as_uri()]
+
+
+def test_a_grid_draws_a_row_under_one_camera_and_its_names_as_text(tmp_path):
+    methods = {AWKWARD_NAME: [MEASURED], "higher": [GENERATED]}
+    picture = view.grid(methods, tmp_path / "grid.png", scans=[MEASURED], names=[AWKWARD_NAME], elevation=0)
+    scan, same, higher = ((axis.images[0].get_array() < 1).any(axis=2) for axis in picture.axes)
+    assert (scan == same).all() and np.nonzero(higher)[0].max() < np.nonzero(same)[0].min()
+    assert picture.axes[1].get_title() == AWKWARD_NAME and all(
+        map(len, blue_and_orange(imread(tmp_path / "grid.png")))
+    )
+    with pytest.raises(ValueError, match="2 in Input, 1 in"):
+        view.grid(methods, scans=[MEASURED] * 2)

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 
 from sumi_refiner import __version__
-from sumi_refiner.cli import complete, launch, refine, train
+from sumi_refiner.cli import complete, evaluate, launch, refine, train
 from sumi_refiner.cli.messages import EXPECTED_ERRORS, report, say
 
 # typer does not export the class, and takes it from click or from its own copy, depending on its version.
@@ -17,7 +17,8 @@ app.command()(refine.refine)
 app.command()(complete.complete)
 app.command()(complete.demo)
 app.command()(train.train)
-app.command()(train.evaluate)
+app.command()(evaluate.evaluate)
+app.command()(evaluate.figure)
 app.command(context_settings=launch.CONTEXT_SETTINGS)(launch.launch)
 
 

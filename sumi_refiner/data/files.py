@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from sumi_refiner.data.kitti import SCAN_NAME
 from sumi_refiner.io.folders import files_by_name, is_hidden, some
 
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -16,7 +17,6 @@ _ROLES = {
 }
 # Beside another folder, these are the truth for what that one holds.
 _TRUTH_FOLDERS = {"complete", "gt", "truth", "groundtruth", "ground_truth", "target", "targets"}
-_KITTI_SCAN = re.compile(r"frame_\d+_car_\d+\.")
 
 
 def split_folders(root: Path) -> dict[str, Path]:
@@ -43,8 +43,8 @@ def check_only_shapes(folder: Path) -> None:
     for parent, folders, files in os.walk(folder):
         inner = Path(parent)
         folders[:] = [name for name in folders if not is_hidden(name)]
-        if any(map(_KITTI_SCAN.match, files)):
-            raise ValueError(f"{inner} is part of KITTI, which has no complete shapes and is not supported")
+        if any(SCAN_NAME.fullmatch(file.partition(".")[0]) for file in files):
+            raise ValueError(f"{inner} is part of KITTI; name the folder that holds its cars/ and bboxes/")
         if inner != folder and (split_folders(inner) or has_scans(inner) or _is_benchmark(folders + files)):
             nested.append(str(inner))
             folders.clear()

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from sumi_refiner.data.files import check_only_shapes, check_pairs, contents, has_scans, split_folders
+from sumi_refiner.data.kitti import is_kitti, open_kitti
 from sumi_refiner.data.mvp import is_mvp, open_mvp
 from sumi_refiner.data.own import Scanning, open_pairs, open_shapes
 from sumi_refiner.data.pcn import is_pcn_split, open_pcn
-from sumi_refiner.data.shapenet import is_shapenet, open_shapenet
+from sumi_refiner.data.projected import is_projected, open_projected
+from sumi_refiner.data.shapenet import is_shapenet, lists_folder, open_shapenet
 from sumi_refiner.data.splits import Data
 from sumi_refiner.io import READ_SUFFIXES
 from sumi_refiner.io.folders import point_files, some
@@ -26,9 +28,12 @@ _PAIRS = {"augment": False, "turn": False, "views": 1}
 _PCN = {"target_points": 16384, "up": "y", "turn": False, "views": 1}
 _MVP = _PAIRS | {"scan_points": 2048, "up": "y"}
 _SHAPENET = _MVP | {"target_points": 8192, "views": None}
+_PROJECTED = _PCN | {"target_points": 8192}
+_KITTI = _PAIRS | {"target_points": None, "up": "y"}
 _EXPECTED = (
     "PCN (train/, val/ and test/, each with partial/ and complete/), ShapeNet-55/34 (shapenet_pc/ and its "
-    "lists), MVP (mvp_test_input.h5 or MVP_Test_CP.h5), partial/ and complete/ folders of pairs, "
+    "lists), MVP (mvp_test_input.h5 or MVP_Test_CP.h5), KITTI (cars/ and bboxes/), "
+    "partial/ and complete/ folders of pairs, "
     f"packed meshes (train.npz), or meshes and complete clouds ({', '.join(sorted(READ_SUFFIXES))})"
 )
 
@@ -48,10 +53,11 @@ def open_data(
     An option that the data cannot follow is refused.
 
     Args:
-        scan_points: rows of a partial cloud of own data or PCN, 2,048 by default.
+        scan_points: rows of a partial cloud of own data, PCN, Projected-ShapeNet or KITTI; 2,048 by default.
         target_points: points of a target of own data, 16,384 by default; on MVP, the density.
         up: the axis that points up in own data, "y" by default.
-        augment: in training, vary own shapes and their simulated scans, and mirror PCN's. On by default.
+        augment: in training, vary own shapes and their simulated scans, and mirror those of PCN and
+            Projected-ShapeNet. On by default.
         turn: give own shapes a random heading before they are scanned. On by default.
         views: simulated scans of each own shape outside training, 4 by default.
     """
@@ -80,7 +86,12 @@ def _recognise(path: Path, scanning: Scanning, density: int | None) -> tuple[Dat
     if is_mvp(root):
         return open_mvp(root, density), _MVP
     if is_shapenet(root):
-        return open_shapenet(root), _SHAPENET
+        lists = lists_folder(root)
+        if is_projected(lists):
+            return open_projected(lists, scanning.scan_points, scanning.augment), _PROJECTED
+        return open_shapenet(lists), _SHAPENET
+    if is_kitti(root):
+        return open_kitti(root, scanning.scan_points), _KITTI
     packed = {
         name: root / f"{name}.npz" for name in ("train", "val", "test") if (root / f"{name}.npz").is_file()
     }

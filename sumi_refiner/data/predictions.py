@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from sumi_refiner.data.files import split_folders
-from sumi_refiner.data.frames import check_nearby
 from sumi_refiner.data.splits import Data, Identity, Sample, Split
 from sumi_refiner.io import read_cloud
 from sumi_refiner.io.folders import files_by_name, some
@@ -30,7 +29,7 @@ class Predicted(Split):
         parts = split_folders(folder)
         # A validation split that was held out of train/ has its predictions there too.
         self.folder = parts.get(source.name) or parts.get({"val": "train"}.get(source.name, ""), folder)
-        self._found = files_by_name(self.folder)
+        self._found = {source.sample_name(name): file for name, file in files_by_name(self.folder).items()}
         by_shape = source.named_by_shape()
         files = [
             self._found.get(label.name) or self._found.get(by_shape.get(label.name, ""))
@@ -60,7 +59,7 @@ class Predicted(Split):
         if not (np.isfinite(points).all() and real.any()):
             raise ValueError(f"the prediction for {self.labels[index].name} is not finite, or is all zeros")
         prediction = self._source.to_sample_frame(row, points[real])
-        check_nearby("prediction", prediction, target)
+        self._source.check_prediction(prediction, target)
         if self._keep_padding:
             prediction = np.concatenate([prediction, points[~real]])
         return scan, target, prediction.astype(np.float32)

@@ -101,13 +101,19 @@ def is_shapenet(path: Path) -> bool:
     return (
         path.name == CLOUDS
         or (path / CLOUDS).is_dir()
-        or (bool(_lists(path)) and (path.parent / CLOUDS).is_dir())
+        or (bool(list_files(path)) and (path.parent / CLOUDS).is_dir())
     )
 
 
-def open_shapenet(path: Path) -> Data:
+def lists_folder(path: Path) -> Path:
+    """Return the folder of lists, beside the clouds, that `path` is or can only mean."""
     root = path if (path / CLOUDS).is_dir() else path.parent
-    choices = [path] if _lists(path) else [entry for entry in sorted(root.glob("ShapeNet*")) if _lists(entry)]
+    choices = (
+        [path]
+        if list_files(path)
+        else [entry for entry in sorted(root.glob("ShapeNet*")) if list_files(entry)]
+    )
+    choices = choices or [entry for entry in sorted(root.glob("Projected*")) if list_files(entry)]
     if not choices:
         raise ValueError(
             f"{root} has ShapeNet's clouds but not the lists that divide them. Found: {contents(root)}. "
@@ -116,9 +122,10 @@ def open_shapenet(path: Path) -> Data:
         )
     if len(choices) > 1:
         raise ValueError(f"{root} holds several benchmarks; name one of: {', '.join(map(str, choices))}")
-    lists = choices[0]
-    if lists.name.startswith("Projected"):
-        raise ValueError(f"{lists} is Projected-ShapeNet, which is not supported")
+    return choices[0]
+
+
+def open_shapenet(lists: Path) -> Data:
     shapes = _TEST_SHAPES.get(lists.name)
     protocol = Protocol(
         lists.name,
@@ -130,16 +137,19 @@ def open_shapenet(path: Path) -> Data:
     )
 
     def build(name: str, source: Path, held_out: HeldOut | None) -> Split:
-        every = source.read_text(encoding="utf-8-sig").split()
-        missing = set(every) - {entry.name for entry in (root / CLOUDS).iterdir()}
-        if missing:
-            raise ValueError(f"{source} lists files that {root / CLOUDS} lacks: {some(missing)}")
-        return ShapeNetSplit(
-            protocol, name, root / CLOUDS, [every[row] for row in rows_of(name, every, held_out)]
-        )
+        return ShapeNetSplit(protocol, name, lists.parent / CLOUDS, listed_clouds(name, source, held_out))
 
-    return divide(lists, protocol, _lists(lists), build, share=0.05)
+    return divide(lists, protocol, list_files(lists), build, share=0.05)
 
 
-def _lists(folder: Path) -> dict[str, Path]:
+def listed_clouds(split: str, source: Path, held_out: HeldOut | None) -> list[str]:
+    """Return the files of the folder of clouds that the list `source` gives to `split`."""
+    clouds = source.parent.parent / CLOUDS
+    every = [line.removeprefix(f"{CLOUDS}/") for line in source.read_text(encoding="utf-8-sig").split()]
+    if missing := set(every) - {entry.name for entry in clouds.iterdir()}:
+        raise ValueError(f"{source} lists files that {clouds} lacks: {some(missing)}")
+    return [every[row] for row in rows_of(split, every, held_out)]
+
+
+def list_files(folder: Path) -> dict[str, Path]:
     return {name: folder / f"{name}.txt" for name in ("train", "test") if (folder / f"{name}.txt").is_file()}

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sumi_refiner.data.frames import check_nearby
+
 Pair = tuple[np.ndarray, np.ndarray]
 # A pair, or a pair and a prediction.
 Sample = tuple[np.ndarray, ...]
@@ -43,6 +45,7 @@ class Protocol:
         cd_l2_multiplier: what CD-L2 is multiplied by. CD-L1 is always multiplied by 1000.
         by_category: whether the overall figure is the mean of the category means, or of the samples.
         test_samples: the size of the published test split, where there is one.
+        has_targets: whether complete shapes are known. If not, a sample's target is its scan.
     """
 
     name: str
@@ -52,6 +55,7 @@ class Protocol:
     cd_l2_multiplier: int = 1000
     by_category: bool = False
     test_samples: int | None = None
+    has_targets: bool = True
 
     @property
     def is_benchmark(self) -> bool:
@@ -95,6 +99,14 @@ class Split(ABC):
     def to_sample_frame(self, index: int, points: np.ndarray) -> np.ndarray:
         """Move (N, 3) points from the frame of a sample's files to the frame of `self[index]`."""
         return points
+
+    def check_prediction(self, prediction: np.ndarray, target: np.ndarray) -> None:
+        """Refuse an (N, 3) prediction that is in another frame than its sample's (M, 3) target."""
+        check_nearby("prediction", prediction, target)
+
+    def sample_name(self, saved: str) -> str:
+        """Return the sample's name for that of a saved prediction, without its suffix."""
+        return saved
 
     @property
     def conventions(self) -> dict[str, str]:

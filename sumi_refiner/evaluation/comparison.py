@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from sumi_refiner.data.splits import Label
 from sumi_refiner.evaluation.columns import METRICS
-from sumi_refiner.evaluation.printing import report
-from sumi_refiner.evaluation.scores import Scores
+from sumi_refiner.evaluation.printing import Grid, as_text
+from sumi_refiner.evaluation.scores import Scores, equal_shares
 
 _RESAMPLES = 2000
 _FEWEST_SHAPES = 5  # With fewer, a bootstrap interval is far too narrow.
@@ -25,14 +25,17 @@ class Change(NamedTuple):
     def __str__(self) -> str:
         if self.mean is None:
             return "-"
-        return f"{self.mean:+.1%}" + (" ({:+.1%} to {:+.1%})".format(*self.interval) if self.interval else "")
+        return f"{self.mean:+.1%} {self.brackets}".strip()
+
+    @property
+    def brackets(self) -> str:
+        return "({:+.1%} to {:+.1%})".format(*self.interval) if self.interval else ""
 
 
 def paired_change(before: ArrayLike, after: ArrayLike, labels: Sequence[Label], by_category: bool) -> Change:
     """Compare two scores of each sample. The bootstrap resamples whole shapes, whose scans are alike."""
     shapes = np.unique([label.shape for label in labels], return_inverse=True)[1]
-    categories = np.unique([label.category for label in labels], return_inverse=True)[1]
-    weights = 1 / np.bincount(categories)[categories] if by_category else 1
+    weights = equal_shares([label.category for label in labels]) if by_category else 1
     old, new = (np.bincount(shapes, weights * np.asarray(scores)) for scores in (before, after))
     if not old.any():
         return Change(None)
@@ -56,13 +59,19 @@ class Comparison:
         if self.before.labels != self.after.labels:
             raise ValueError("only scores of the same samples can be compared")
 
-    def change(self, metric: str = "cd_l1") -> Change:
+    def change(self, metric: str | None = None) -> Change:
+        """Return the change in `metric`, by default the first that was scored."""
+        metric = metric or next(iter(self.before.per_sample))
         before, after = self.before.per_sample[metric], self.after.per_sample[metric]
-        return paired_change(before, after, self.before.labels, self.before.protocol.by_category)
+        rows = np.flatnonzero(~np.isnan(before))
+        labels, by_shape = [self.before.labels[row] for row in rows], METRICS[metric].by_shape
+        if by_shape:
+            labels = [label._replace(category=label.shape) for label in labels]
+        return paired_change(before[rows], after[rows], labels, by_shape or self.before.protocol.by_category)
 
     def to_dict(self) -> dict[str, Any]:
         """Both tables and the changes, ready for `json.dumps`."""
-        changes = {metric: self.change(metric)._asdict() for metric in METRICS}
+        changes = {metric: self.change(metric)._asdict() for metric in self.before.per_sample}
         return {"before": self.before.to_dict(), "after": self.after.to_dict(), "change": changes}
 
     def __str__(self) -> str:
@@ -80,6 +89,6 @@ class Comparison:
         if self.change().interval:
             changes.append(("in brackets", "the 95% interval, from resampling the shapes"))
         lines = [*changes, *self.after.lines()]
-        return report(
-            self.after.protocol.name, ["category", "samples", *headings], rows[:-2], rows[-2:], lines
+        return as_text(
+            [Grid(self.after.protocol.name, ["category", "samples", *headings], rows, averages=2)], lines
         )

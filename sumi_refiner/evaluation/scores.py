@@ -1,13 +1,16 @@
 """Scores by sample, their averages, and the table or JSON that reports them."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from sumi_refiner.data.splits import Label, Protocol, stable_hash
-from sumi_refiner.evaluation.columns import METRICS, definitions
-from sumi_refiner.evaluation.printing import Row, report
+from sumi_refiner.evaluation.columns import METRICS, chosen_metrics, definitions
+from sumi_refiner.evaluation.printing import Grid, Row, as_text
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,8 @@ class Scores:
 
     Attributes:
         labels: the name, category, shape and difficulty of each sample.
-        per_sample: "cd_l1", "cd_l2" and "f_score", each an array beside `labels`, multiplied as in the table.
+        per_sample: for each metric, such as "cd_l1", an array beside `labels`, multiplied as in the table.
+            KITTI's consistency is NaN where the car's previous frame was not scored.
         point_counts: (samples, 3), the points of each input, output and target, without padding or repeats.
         sampling: the choices behind the samples, such as the up axis.
         origin: what was scored, and what is known of its training shapes.
@@ -54,7 +58,7 @@ class Scores:
         columns = dict.fromkeys(column for row in rows for column in row if column != "samples")
         return {column: float(np.mean([row[column] for row in rows if column in row])) for column in columns}
 
-    @property
+    @cached_property
     def categories(self) -> dict[str, dict[str, float]]:
         names = np.array([label.category for label in self.labels])
         return {
@@ -63,10 +67,17 @@ class Scores:
         }
 
     def _means(self, chosen: np.ndarray) -> dict[str, float]:
-        means = {metric: float(self.per_sample[metric][chosen].mean()) for metric in METRICS}
+        means = {}
+        for metric, values in self.per_sample.items():
+            rows = np.flatnonzero(chosen & ~np.isnan(values))
+            weights = None
+            if METRICS[metric].by_shape:
+                weights = equal_shares([self.labels[row].shape for row in rows])
+            if len(rows):
+                means[metric] = float(np.average(values[rows], weights=weights))
         levels = np.array([self.labels[row].difficulty for row in np.flatnonzero(chosen)])
         for level in "SMH":
-            if level in levels:
+            if level in levels and "cd_l2" in means:
                 means[f"cd_{level.lower()}"] = float(self.per_sample["cd_l2"][chosen][levels == level].mean())
         return means
 
@@ -83,8 +94,10 @@ class Scores:
             if high
         ]
         padding = "zero rows are no points"
-        if self.protocol.is_benchmark:
-            counted = " and ".join(metric.heading for metric in METRICS.values() if metric.counts_padding)
+        counted = " and ".join(
+            METRICS[name].heading for name in self.per_sample if METRICS[name].counts_padding
+        )
+        if self.protocol.is_benchmark and counted:
             padding += f", except that those of a scored cloud count for the {counted}, as in the hosts' code"
         return {
             "split": f"{self.split}, {len(self.labels):,} samples of {shapes:,} shape{'s' * (shapes != 1)}"
@@ -95,7 +108,7 @@ class Scores:
             "diffusion steps": str(self.steps or "none")
             + (f", by {self.scheduler}" if self.scheduler else ""),
             "frame": self.protocol.frame,
-            **definitions(self.protocol),
+            **definitions(self.per_sample, self.protocol),
             "overall": f"mean of {'the category means' if self.protocol.by_category else 'the samples'}",
         }
 
@@ -113,14 +126,23 @@ class Scores:
             "origin": self.origin,
             "conventions": self.conventions,
             "notes": list(self.notes),
+            "per_sample": {
+                "name": [label.name for label in self.labels],
+                "category": [label.category for label in self.labels],
+                **{
+                    metric: [None if math.isnan(value) else value for value in values.tolist()]
+                    for metric, values in self.per_sample.items()
+                },
+            },
         }
 
     @property
     def columns(self) -> dict[str, str]:
-        """The heading of each printed figure. ShapeNet's tables have the difficulties in place of CD-L1."""
-        columns = {name: metric.heading for name, metric in METRICS.items()}
-        if any(label.difficulty for label in self.labels):
-            del columns["cd_l1"]
+        """The heading of each printed figure. ShapeNet's usual table has the difficulties for CD-L1."""
+        columns = {name: METRICS[name].heading for name in self.per_sample}
+        if "cd_l2" in columns and any(label.difficulty for label in self.labels):
+            if list(columns) == chosen_metrics(self.protocol):
+                del columns["cd_l1"]
             return {"cd_s": "CD-S", "cd_m": "CD-M", "cd_h": "CD-H"} | columns
         return columns
 
@@ -136,7 +158,7 @@ class Scores:
             [
                 name,
                 f"{means.get('samples', len(self.labels)):,}",
-                *(f"{means[column]:.3f}" if column in means else "-" for column in columns),
+                *(figure(means.get(column)) for column in columns),
             ]
             for name, means in [*self.categories.items(), ("overall", self.overall), other]
         ]
@@ -144,13 +166,24 @@ class Scores:
     def lines(self) -> list[tuple[str, str]]:
         """What is printed under the rows."""
         conventions = self.conventions
+        if "cd_l1" not in self.columns:
+            conventions.pop("CD-L1", None)
         if "cd_s" in self.columns:
-            del conventions["CD-L1"]
             conventions["CD-S, -M, -H"] = (
                 "CD-L2 with 25%, 50% and 75% of the shape removed, from 8 viewpoints"
             )
         return [*self.origin.items(), *conventions.items(), *(("note", note) for note in self.notes)]
 
     def __str__(self) -> str:
-        rows, headings = self.rows(), ["category", "samples", *self.columns.values()]
-        return report(self.protocol.name, headings, rows[:-2], rows[-2:], self.lines())
+        headings = ["category", "samples", *self.columns.values()]
+        return as_text([Grid(self.protocol.name, headings, self.rows(), averages=2)], self.lines())
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def equal_shares(groups: Sequence[str]) -> np.ndarray:
+    """Return a weight for each sample, such that those of each of its `groups` add up to 1."""
+    _, places, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    return 1 / counts[places]

@@ -1,217 +1,57 @@
-"""Scoring a model, or a folder of its saved predictions, on a split."""
+"""Scoring one method on its samples, in one process or in several."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as distributed
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from sumi_refiner._checks import check_count
 from sumi_refiner._modes import eval_mode
-from sumi_refiner.data.batches import Batch, Draw, load_groups
-from sumi_refiner.data.layouts import open_data
-from sumi_refiner.data.mvp import mvp_densities
+from sumi_refiner.data.batches import Draw, load_groups
 from sumi_refiner.data.predictions import Predicted
-from sumi_refiner.data.splits import Split
-from sumi_refiner.evaluation.columns import METRICS, sample_scores
-from sumi_refiner.evaluation.comparison import Comparison
+from sumi_refiner.data.splits import stable_hash
+from sumi_refiner.evaluation.columns import chosen_metrics, sample_scores, without_padding
+from sumi_refiner.evaluation.kitti import Track
+from sumi_refiner.evaluation.methods import Method, model_config
 from sumi_refiner.evaluation.provenance import source_folders
 from sumi_refiner.evaluation.scores import Scores
-from sumi_refiner.evaluation.selection import Selection, Source, select
+from sumi_refiner.evaluation.selection import Selection
 from sumi_refiner.refiner import SUMIRefiner
 
-
-def evaluate(
-    model: Callable[..., Any],
-    data: Source,
-    *,
-    split: str | None = None,
-    batch_size: int = 8,
-    workers: int = 0,
-    num_inference_steps: int | None = None,
-    limit: int | None = None,
-    progress: bool = False,
-    **data_options: Any,
-) -> Scores:
-    """Score any model that maps (B, N, 3) scans to (B, M, 3) clouds, or to a sequence that ends in them.
-
-    The model runs on its own device, in eval mode. Shapes that a run trained it on are left out. In a process
-    group, every process must call this: they share the samples, and each gets all the scores.
-
-    Args:
-        data: a path, which is opened with the `data_options` of `open_data`; opened data; or one split.
-        split: "test", "val" or "all". By default the first of "test", "all" and "val" that the data has.
-        num_inference_steps: passed on to the model as a keyword, if given.
-        limit: score only this many samples, always the same ones.
-    """
-    if isinstance(data, str | os.PathLike) and _config(model).get("dense_points") in mvp_densities(
-        Path(data)
-    ):
-        data_options.setdefault("target_points", _config(model)["dense_points"])
-    selection = select(data, split, data_options, limit, model)
-    if isinstance(model, SUMIRefiner) and not selection.split.has_predictions:
-        raise ValueError(
-            "a refiner alone completes no scan: use evaluate_refinement, or --predictions --refine"
-        )
-    return score_model(model, selection, batch_size, workers, num_inference_steps, progress)
+# A sample's row, and its (n, 3) scan, prediction and target.
+Outcome = tuple[int, Tensor, Tensor, Tensor]
 
 
-def evaluate_predictions(
-    folder: str | os.PathLike[str],
-    data: Source,
-    *,
-    split: str | None = None,
-    batch_size: int = 8,
-    workers: int = 0,
-    limit: int | None = None,
-    progress: bool = False,
-    **data_options: Any,
-) -> Scores:
-    """Score saved clouds: one file per sample, named after it or, if it is its shape's only one, the shape.
-
-    They are in the frame of the data's own files, and on ShapeNet in the unit ball, as the scans are.
-    """
-    selection = _select_stored(data, split, data_options, limit, None)
-    # The hosts' code counts padding for the F-score, and a benchmark's figures must be theirs.
-    samples = Predicted(selection.split, Path(folder), keep_padding=selection.split.protocol.is_benchmark)
-    scores = _score_saved(selection._replace(split=samples), batch_size, workers, progress)
-    # No scan took part.
-    sampling = {name: text for name, text in scores.sampling.items() if name != "scans"}
-    return replace(scores, point_counts=scores.point_counts * [0, 1, 1], sampling=sampling)
-
-
-def evaluate_refinement(
-    folder: str | os.PathLike[str],
-    data: Source,
-    model: nn.Module | None = None,
-    *,
-    split: str | None = None,
-    batch_size: int = 8,
-    workers: int = 0,
-    num_inference_steps: int | None = None,
-    limit: int | None = None,
-    progress: bool = False,
-    **data_options: Any,
-) -> Comparison:
-    """Score the saved clouds of `evaluate_predictions` before and after `model`, by default the bundled one.
-
-    The refiner sees each scan whole. Padding is dropped from the predictions before either score.
-    """
-    model = SUMIRefiner.from_pretrained() if model is None else model
-    selection = _select_stored(data, split, data_options, limit, model)
-    selection = selection._replace(split=Predicted(selection.split.stored_scans(), Path(folder)))
-    before = _score_saved(selection, batch_size, workers, progress)
-    after = score_model(model, selection, batch_size, workers, num_inference_steps, progress)
-    return Comparison(before, replace(after, origin=before.origin | after.origin))
-
-
-def score_model(
-    model: Callable[..., Any],
-    selection: Selection,
+def score_method(
+    method: Method,
     batch_size: int,
     workers: int,
+    metrics: Sequence[str] | None = None,
+    cars: Tensor | None = None,
     steps: int | None = None,
     progress: bool = False,
 ) -> Scores:
-    """Score `model` on exactly the samples of `selection`."""
-    options = {} if steps is None else {"num_inference_steps": steps}
-    network = model if isinstance(model, nn.Module) else nn.Module()
-    device = next((weight.device for weight in network.parameters()), torch.device("cpu"))
-    with eval_mode(network):
-        scores = _score(
-            selection,
-            lambda batch: final_clouds(model, batch, **options),
-            device,
-            batch_size,
-            workers,
-            progress,
-        )
-
-    origin, scheduler = {}, None
-    if folders := source_folders(model):
-        origin["model"] = ", ".join(map(str, folders))
-    for refiner in (module for module in network.modules() if isinstance(module, SUMIRefiner)):
-        steps = refiner.config["num_inference_steps"] if steps is None else steps
-        scheduler = None if refiner.scheduler is None else type(refiner.scheduler).__name__
-    if _config(model).get("frame") == "scan":
-        note = "scores are of the network's dense cloud, without the measured points that `complete` keeps"
-        scores = replace(scores, notes=(note, *scores.notes))
-    return replace(scores, steps=steps, scheduler=scheduler, origin=origin | scores.origin)
-
-
-def final_clouds(model: Callable[..., Any], batch: Batch, **options: Any) -> Tensor:
-    """Return the (B, M, 3) result of a network on the scans, or of a refiner on their predictions."""
-    if batch.prediction is None:
-        output = model(batch.partial, **options)
-    else:
-        output = model(batch.prediction, partial=batch.partial, **options)
-    dense = output if isinstance(output, Tensor) else output[-1]
-    if dense.ndim != 3 or dense.shape[::2] != (len(batch.partial), 3):
-        raise ValueError(
-            f"the model must return ({len(batch.partial)}, M, 3) clouds, got {tuple(dense.shape)}"
-        )
-    return dense
-
-
-def _config(model: object) -> dict[str, Any]:
-    config = getattr(model, "config", None)
-    return config if isinstance(config, dict) else {}
-
-
-def _select_stored(
-    data: Source, split: str | None, options: dict[str, Any], limit: int | None, model: object
-) -> Selection:
-    if options.get("scan_points") is not None:
-        raise ValueError("scan_points does not apply to saved predictions, whose scans are already chosen")
-    if isinstance(data, str | os.PathLike) and "views" in open_data(data).options:
-        options = {"turn": False, "views": 1} | options
-    if isinstance(data, Split):
-        split = split or data.name  # So that a training split is refused.
-    return select(data, split, options, limit, model)
-
-
-def _score_saved(selection: Selection, batch_size: int, workers: int, progress: bool) -> Scores:
-    samples = selection.split
-    assert isinstance(samples, Predicted)
-    samples.require(selection.rows)
-    scores = _score(
-        selection, lambda batch: batch.prediction, torch.device("cpu"), batch_size, workers, progress
-    )
-    return replace(scores, origin={"saved predictions": str(samples.folder)} | scores.origin)
-
-
-def _score(
-    selection: Selection,
-    predict: Callable[[Batch], Any],
-    device: torch.device,
-    batch_size: int,
-    workers: int,
-    progress: bool,
-) -> Scores:
+    """Score `method` on exactly the samples of its selection. `cars` is (K, M, 3), for KITTI's MMD."""
     check_count("batch_size", batch_size)
+    selection = method.selection
     samples, rows = selection.split, selection.rows
+    metrics = metrics or chosen_metrics(samples.protocol)
     grouped = distributed.is_available() and distributed.is_initialized()
     rank, processes = (distributed.get_rank(), distributed.get_world_size()) if grouped else (0, 1)
-    draws = [Draw(row) for row in rows[rank::processes]]
-    groups = [draws[start : start + batch_size] for start in range(0, len(draws), batch_size)]
 
     scored: dict[int, list[float]] = {}
     failure = None
     try:
-        loaded = load_groups(samples, groups, workers, device)
+        share = _share(selection, rank, processes)
+        made = outcomes(method, share, batch_size, workers, steps)
         hidden = None if progress and rank == 0 else True  # None hides the bar where there is no terminal.
-        for batches in tqdm(loaded, "scoring", len(groups), leave=False, unit="batch", disable=hidden):
-            for batch in batches:
-                for draw, *clouds in zip(
-                    batch.draws, batch.partial, predict(batch), batch.target, strict=True
-                ):
-                    scored[draw.row] = _sample_row(samples, draw.row, *clouds)
+        with eval_mode(method.network):
+            shown = tqdm(made, "scoring", len(share), leave=False, unit="sample", disable=hidden)
+            scored = dict(_sample_rows(method, shown, metrics, cars))
     except ValueError as error:
         if processes == 1:
             raise
@@ -219,30 +59,86 @@ def _score(
     if processes > 1:
         shares: list[Any] = [None] * processes
         distributed.all_gather_object(shares, (scored, failure))
-        for share, failure in shares:
+        for theirs, failure in shares:
             if failure is not None:
                 raise ValueError(failure)
-            scored |= share
+            scored |= theirs
 
     table = np.array([scored[row] for row in rows])
-    return Scores(
+    scores = Scores(
         samples.protocol,
         selection.name,
         [samples.labels[row] for row in rows],
-        per_sample=dict(zip(METRICS, table[:, 3:].T, strict=True)),
+        per_sample=dict(zip(metrics, table[:, 3:].T, strict=True)),
         point_counts=table[:, :3].astype(int),
-        sampling=samples.conventions,
-        origin={"training shapes": selection.training_shapes} if selection.training_shapes else {},
+        sampling={
+            name: text for name, text in samples.conventions.items() if method.reads_scans or name != "scans"
+        },
         notes=selection.notes,
     )
+    return _described(scores, method, steps)
 
 
-def _sample_row(samples: Split, row: int, scan: Tensor, prediction: Tensor, target: Tensor) -> list[float]:
-    """Return the point counts of a sample's three (n, 3) clouds, and then its scores."""
-    if not prediction.isfinite().all() or not prediction.any():
-        raise ValueError(
-            f"the prediction for sample {samples.labels[row].name} is not finite, or is all zeros"
-        )
-    target = target[: samples.distinct_target_rows(row)]
-    counts = [int(cloud.any(dim=1).sum()) for cloud in (scan, prediction)]
-    return [*counts, len(target), *sample_scores(prediction.float(), target, samples.protocol)]
+def outcomes(
+    method: Method, rows: Sequence[int], batch_size: int = 1, workers: int = 0, steps: int | None = None
+) -> Iterator[Outcome]:
+    """Run `method` on its samples of the ascending `rows`. Only a prediction keeps any padding."""
+    samples = method.selection.split
+    groups = [list(map(Draw, rows[start : start + batch_size])) for start in range(0, len(rows), batch_size)]
+    for batches in load_groups(samples, groups, workers, method.device):
+        made = {
+            draw.row: clouds
+            for batch in batches
+            for draw, *clouds in zip(
+                batch.draws, batch.partial, method.predict(batch, steps), batch.target, strict=True
+            )
+        }
+        for row, (scan, prediction, target) in sorted(made.items()):
+            if not prediction.isfinite().all() or not prediction.any():
+                raise ValueError(
+                    f"the prediction for sample {samples.labels[row].name} is not finite, or is all zeros"
+                )
+            distinct = samples.distinct_target_rows(row) if samples.protocol.has_targets else 0
+            yield row, without_padding(scan), prediction.float(), target[:distinct]
+
+
+def _sample_rows(
+    method: Method, made: Iterable[Outcome], metrics: Sequence[str], cars: Tensor | None
+) -> Iterator[tuple[int, list[float]]]:
+    """Yield each sample's row, with the point counts of its three clouds and then its scores."""
+    samples, track = method.selection.split, Track()
+    for row, scan, prediction, target in made:
+        real = without_padding(prediction)
+        references: dict[str, Tensor | None] = {"target": target[None]}
+        if not samples.protocol.has_targets:
+            previous = track.advance(samples.labels[row], real[None])
+            references = {"scan": scan[None], "cars": cars, "previous": previous}
+        counts = [len(scan) if method.reads_scans else 0, len(real), len(target)]
+        yield row, [*counts, *sample_scores(metrics, prediction, references, samples.protocol)]
+
+
+def _share(selection: Selection, rank: int, processes: int) -> Sequence[int]:
+    samples = selection.split
+    if samples.protocol.has_targets:
+        return selection.rows[rank::processes]
+    # Consistency needs all frames of a car in one process.
+    return [row for row in selection.rows if stable_hash(samples.labels[row].shape) % processes == rank]
+
+
+def _described(scores: Scores, method: Method, steps: int | None) -> Scores:
+    """Add what was scored."""
+    origin, scheduler, notes = {}, None, scores.notes
+    if isinstance(samples := method.selection.split, Predicted):
+        origin["saved predictions"] = str(samples.folder)
+    if folders := source_folders(method.model):
+        origin["model"] = ", ".join(map(str, folders))
+    if method.selection.training_shapes:
+        origin["training shapes"] = method.selection.training_shapes
+    for refiner in (module for module in method.network.modules() if isinstance(module, SUMIRefiner)):
+        steps = refiner.config["num_inference_steps"] if steps is None else steps
+        scheduler = None if refiner.scheduler is None else type(refiner.scheduler).__name__
+    if model_config(method.model).get("frame") == "scan":
+        note = "scores are of the network's dense cloud, without the measured points that `complete` keeps"
+        notes = (note, *notes)
+    steps = None if method.model is None else steps
+    return replace(scores, steps=steps, scheduler=scheduler, origin=origin, notes=notes)

@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sumi_refiner.evaluation.scoring import evaluate, evaluate_predictions, evaluate_refinement
+    from sumi_refiner.evaluation.calls import compare, evaluate, evaluate_predictions, evaluate_refinement
+    from sumi_refiner.evaluation.figure import draw
     from sumi_refiner.training.trainer import train
 
-__all__ = ["evaluate", "evaluate_predictions", "evaluate_refinement", "train"]
+__all__ = ["compare", "draw", "evaluate", "evaluate_predictions", "evaluate_refinement", "train"]
 
-_HOMES = dict.fromkeys(__all__, "evaluation.scoring") | {"train": "training.trainer"}
+_HOMES = dict.fromkeys(__all__, "evaluation.calls") | {
+    "draw": "evaluation.figure",
+    "train": "training.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from sumi_refiner._modes import eval_mode
 from sumi_refiner.data.batches import Draw, load_batches
 from sumi_refiner.data.splits import Split
-from sumi_refiner.evaluation.scoring import final_clouds
+from sumi_refiner.evaluation.methods import final_clouds
 from sumi_refiner.geometry.axes import camera_axes
 
 CURVE_EVERY = 10

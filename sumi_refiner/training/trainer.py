@@ -14,8 +14,9 @@ from accelerate import Accelerator
 
 from sumi_refiner.data.batches import load_groups, training_draws
 from sumi_refiner.data.splits import Data
+from sumi_refiner.evaluation.methods import Method
 from sumi_refiner.evaluation.provenance import Provenance, among, provenance_of
-from sumi_refiner.evaluation.scoring import score_model
+from sumi_refiner.evaluation.scoring import score_method
 from sumi_refiner.evaluation.selection import Selection, limited, unseen_rows
 from sumi_refiner.io.folders import some
 from sumi_refiner.training.learner import Learner, start_accelerator
@@ -225,7 +226,7 @@ class _Loop:
         progress, model = self.progress, self.learner.trainee.model
         with self.learner.averaged():
             batch_size = self.settings.batch_size // self.accelerator.num_processes
-            scores = score_model(model, self.validation, batch_size, self.workers).overall
+            scores = score_method(Method(self.validation, model), batch_size, self.workers).overall
             if self.monitor is not None:
                 self.monitor.picture(progress.step, model, self.data.val, self.accelerator.device)
         score = scores[self.data.protocol.metric]

@@ -9,21 +9,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sumi_refiner import SUMICompletion, SUMIRefiner
-from sumi_refiner.cli import main
 from sumi_refiner.io import read_points, write_points
 from tests.data.own_files import write_boxes, write_pairs
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as stopped:
-            main([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        assert stopped.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
 
 
 def test_from_a_folder_of_meshes_to_a_table_and_a_completion(command, tmp_path):

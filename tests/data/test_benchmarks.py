@@ -6,7 +6,14 @@ import h5py
 import numpy as np
 import pytest
 
-from benchmarks.small_sets import write_mvp, write_pcd, write_pcn, write_shapenet
+from benchmarks.small_sets import (
+    write_kitti,
+    write_mvp,
+    write_pcd,
+    write_pcn,
+    write_projected,
+    write_shapenet,
+)
 from sumi_refiner.data import open_data
 from sumi_refiner.io import read_points
 
@@ -158,3 +165,39 @@ def test_mvp_without_its_novel_categories_is_refused(tmp_path):
         del file["novel_incomplete_pcds"]
     with pytest.raises(ValueError, match="expected incomplete_pcds, novel_incomplete_pcds"):
         open_data(tmp_path).split("test")
+
+
+def test_projected_shapenet_scores_view_0_as_stored_and_trains_on_all_16(tmp_path):
+    lists = write_projected(tmp_path, points=256)
+    data = open_data(tmp_path, augment=False)
+    label, (partial, target) = data.test.labels[2], data.test[2]
+    scan = read_points(tmp_path / "projected_partial_noise" / label.shape / "models/0.pcd")
+    assert (label.category, data.protocol.metric, len(partial)) == ("chair", "cd_l1", 2048)
+    assert rows_as_set(partial) == rows_as_set(scan) | {(0, 0, 0)}
+    np.testing.assert_array_equal(target, np.load(tmp_path / (lists / "test.txt").read_text().split()[2]))
+    rng = np.random.default_rng(0)
+    assert len({frozenset(rows_as_set(data.train.sample(0, rng)[0][:60])) for _ in range(120)}) == 16
+    shutil.rmtree(tmp_path / "projected_partial_noise")
+    with pytest.raises(ValueError, match=r"scans belong in .*projected_partial_noise"):
+        open_data(lists)
+
+
+def test_kitti_puts_a_car_into_the_frame_of_its_box(tmp_path):
+    (tmp_path / "bboxes").mkdir()
+    # Four metres long, heading along +y, and centred on (10, 20, 1).
+    corners = [(x, y, z) for z in (0, 2) for x, y in ((9, 18), (11, 18), (11, 22), (9, 22))]
+    np.savetxt(tmp_path / "bboxes/frame_3_car_1.txt", corners)
+    write_pcd(tmp_path / "cars/frame_3_car_1.pcd", np.array([[10, 22, 1], [10, 20, 2], [9, 20, 1]]), "ascii")
+    partial, _ = open_data(tmp_path).test[0]
+    assert rows_as_set(partial) == {(0.5, 0, 0), (0, 0.25, 0), (0, 0, 0.25), (0, 0, 0)}
+    np.savetxt(tmp_path / "bboxes/frame_3_car_1.txt", corners[:4])
+    with pytest.raises(ValueError, match=r"frame_3_car_1\.txt should hold .* eight corners"):
+        open_data(tmp_path).test[0]
+
+
+def test_kitti_follows_its_index_and_has_nothing_to_train_on(tmp_path):
+    (write_kitti(tmp_path) / "cars/frame_9_car_0.pcd").unlink()
+    with pytest.raises(ValueError, match=r"KITTI\.json lists scans .* lacks: frame_9_car_0"):
+        open_data(tmp_path).split("test")
+    with pytest.raises(ValueError, match="no train split"):
+        open_data(tmp_path).split("train")

@@ -76,7 +76,7 @@ def test_pairs_in_pcns_layout_must_share_a_unit_too(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["cars/frame_0_car_1.pcd", "bboxes/frame_0_car_1.txt"], "KITTI"),
+        (["cars/frame_0_car_1.pcd"], "KITTI"),
         (["cars/a.pcd", "bboxes/a.txt"], "no known layout: bboxes/"),
         (["scans/a.ply", "gt/a.ply"], "no known layout: gt/"),
         (["chairs/a.ply", "chairs_partial/a.ply"], "no known layout: chairs_partial/"),

@@ -128,7 +128,7 @@ def test_on_own_data_padding_and_repeats_are_no_points(tmp_path):
 
     cloud, scan = read_points(pairs / "complete/part0.npy"), read_points(pairs / "partial/part0/left.ply")
     size = np.ptp(cloud, axis=0).max()
-    assert [plain.per_sample[name][0] for name in METRICS] == pytest.approx(
+    assert [plain.per_sample[name][0] for name in ("cd_l1", "cd_l2", "f_score")] == pytest.approx(
         plain_scores(scan / size, cloud / size), rel=1e-4
     )
 

@@ -93,7 +93,7 @@ def _sell(bidders: np.ndarray, held: np.ndarray, market: _Market, step: np.float
 def _mean_best_offer(bidders: np.ndarray, held: np.ndarray, market: _Market) -> float:
     nodes, bounds = _scratch()
     _refresh_floors(market)
-    total = 0.0
+    total = np.float64(0)
     for bidder in range(len(bidders)):
         total += _best_offers(bidders[bidder], held[bidder], np.float32(0), market, nodes, bounds)[1]
     return total / len(bidders)
