@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+__all__ = ["capture"]
+
 
 def capture(module: nn.Module, *inputs: Tensor | None, **options: Any) -> Callable[..., Any]:
     """Record `module(*inputs, **options)` once, and return a function that replays it on new tensors.

@@ -14,6 +14,8 @@ from sumi_refiner.ops.clouds import AnyClouds, Batch, checked_pair, gather_rows,
 from sumi_refiner.ops.dispatch import find_matching, find_nearest_both_ways
 from sumi_refiner.ops.neighbours import distances_both_ways, pair_distances
 
+__all__ = ["chamfer_l1", "chamfer_l2", "dcd", "emd", "f_score"]
+
 _NAMES = ("prediction", "target")
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from plotly.graph_objects import Figure as RotatableFigure
 
+__all__ = ["figure", "grid", "show"]
+
 MEASURED_COLOUR = (58, 123, 213)
 LIBRARIES = {".png": "matplotlib", ".html": "plotly"}
 AZIMUTH, ELEVATION = 50.0, 25.0  # of the camera of `grid`

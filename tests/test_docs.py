@@ -1,10 +1,12 @@
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "sumi_refiner/weights/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *ROOT.glob("sumi_refiner/weights/**/README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PUBLIC_MODULES = ["adapters", "data", "graphs", "io", "metrics", "ops", "training", "view"]
 # A block marked "needs" depends on something that a test cannot have, such as a GPU or a host's checkout.
 BLOCK = re.compile(r"(<!-- needs:[^\n]*-->\n+)?```python\n(.*?)```", re.DOTALL)
 
@@ -19,6 +21,15 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for code in runnable_blocks(page):
         exec(compile(code, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("name", ["", *(f".{name}" for name in PUBLIC_MODULES)])
+def test_the_api_page_covers_every_public_name(name):
+    sections = (ROOT / "docs/api.md").read_text(encoding="utf-8").split("\n## ")
+    (section,) = (text for text in sections if text.startswith(f"`sumi_refiner{name}`"))
+    module = importlib.import_module(f"sumi_refiner{name}")
+    for public in module.__all__:
+        assert hasattr(module, public) and re.search(rf"`{public}\b", section), public
 
 
 def test_links_lead_to_files():

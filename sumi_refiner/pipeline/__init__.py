@@ -1,4 +1,4 @@
-"""A scan in its own frame -> its completion in that frame."""
+"""A user's clouds in their own frame -> the result in that frame."""
 
 from sumi_refiner.pipeline.completion import complete, generate, load_model
 from sumi_refiner.pipeline.scan import Scan, prepare
