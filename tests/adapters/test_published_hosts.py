@@ -14,10 +14,12 @@ import pytest
 import torch
 import yaml
 from easydict import EasyDict
+from torch.testing import assert_close
 
 from benchmarks.real_hosts import build_host, importing_from
-from sumi_refiner.adapters import patch
+from sumi_refiner.adapters import patch, unpatch
 from sumi_refiner.adapters.results import clouds_in
+from sumi_refiner.metrics import chamfer_l1
 from tests.adapters.hosts import checkout_or_skip
 from tests.networks import blurred_box
 
@@ -107,6 +109,12 @@ HOSTS = {
 }
 
 
+def scan_and_truth():
+    """The scan is a part of the truth, as on ShapeNet. A point on the target can make a gradient NaN."""
+    truth = blurred_box(16384)[2][None]
+    return truth[:, truth[0].sum(1) > 0][:, :2048], truth
+
+
 def clone_or_skip(name):
     if name is None:
         return checkout_or_skip("AdaPoinTr")
@@ -124,9 +132,7 @@ def test_the_host_and_its_refiner_get_gradients_from_the_hosts_own_loss(name, mo
         for package in map(ModuleType, ("torchvision", "torchvision.models")):
             package.__path__ = []
             monkeypatch.setitem(sys.modules, package.__name__, package)
-    # The scan is a part of the truth, as on ShapeNet, where a point on the target can make a gradient NaN.
-    truth = blurred_box(16384)[2][None]
-    scan = truth[:, truth[0].sum(1) > 0][:, :2048]
+    scan, truth = scan_and_truth()
 
     with importing_from(*(root / folder for folder in folders)):
         torch.manual_seed(0)
@@ -145,3 +151,13 @@ def test_the_host_and_its_refiner_get_gradients_from_the_hosts_own_loss(name, mo
         True,
         False,
     }
+
+
+@torch.no_grad()
+def test_pointattn_scores_the_refined_cloud_and_takes_a_scan_alone():
+    root, (scan, truth) = clone_or_skip("PointAttN"), scan_and_truth()
+    with importing_from(root):
+        model = patch(import_module("models.PointAttN").Model(EasyDict(dataset="c3d"))).eval()
+    result, (coarse, dense) = model(scan.mT, truth, is_training=False), model(scan)
+    assert_close([result["out1"], result["out2"], result["cd_p"]], [coarse, dense, chamfer_l1(dense, truth)])
+    assert not torch.equal(dense, unpatch(model)(scan.mT, truth, is_training=False)["out2"])
