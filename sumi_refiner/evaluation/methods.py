@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sumi_refiner.adapters.results import find_dense, is_cloud
 from sumi_refiner.data.batches import Batch
 from sumi_refiner.data.layouts import open_data
 from sumi_refiner.data.mvp import mvp_densities
@@ -117,7 +118,9 @@ def final_clouds(model: Model, batch: Batch, **options: Any) -> Tensor:
         output = model(batch.partial, **options)
     else:
         output = model(batch.prediction, partial=batch.partial, **options)
-    dense = output if isinstance(output, Tensor) else output[-1]
+    dense = output[-1] if isinstance(output, list | tuple) else output
+    if not isinstance(output, Tensor) and not is_cloud(dense):
+        dense = find_dense(output, batch.partial)[1]
     if dense.ndim != 3 or dense.shape[::2] != (len(batch.partial), 3):
         raise ValueError(
             f"the model must return ({len(batch.partial)}, M, 3) clouds, got {tuple(dense.shape)}"

@@ -123,9 +123,9 @@ def _total(losses: Any) -> Tensor:
     """What the hosts' own runners back-propagate."""
     if isinstance(losses, Tensor):
         return losses.mean()
-    if isinstance(losses, Mapping) or len(losses) not in (2, 5):
+    if isinstance(losses, Mapping) or len(losses) not in (2, 3, 5):
         raise ValueError(
-            "get_loss must return the loss, two losses to add as in PoinTr, or five that start with their "
-            f"total as in SymmCompletion; got a {type(losses).__name__} of {len(losses)}"
+            "get_loss must return the loss, two losses to add as in PoinTr, or three or five that start "
+            f"with their total as in ODGNet and SymmCompletion; got a {type(losses).__name__} of {len(losses)}"
         )
     return losses[0] + losses[1] if len(losses) == 2 else losses[0]
