@@ -126,6 +126,7 @@ def _total(losses: Any) -> Tensor:
     if isinstance(losses, Mapping) or len(losses) not in (2, 3, 5):
         raise ValueError(
             "get_loss must return the loss, two losses to add as in PoinTr, or three or five that start "
-            f"with their total as in ODGNet and SymmCompletion; got a {type(losses).__name__} of {len(losses)}"
+            "with their total as in ODGNet and SymmCompletion; "
+            f"got a {type(losses).__name__} of {len(losses)}"
         )
     return losses[0] + losses[1] if len(losses) == 2 else losses[0]

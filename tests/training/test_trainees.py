@@ -101,12 +101,12 @@ def test_samples_of_different_sizes_count_equally(tmp_path):
 
 def test_a_model_that_does_not_suit_the_data_is_refused(data, tmp_path):
     odd = TwoLevels()
-    odd.get_loss = lambda *_: (1, 2, 3)
+    odd.get_loss = lambda *_: (1, 2, 3, 4)
     for samples, model, message in [
         (ragged_data(), small_model(), "a refiner alone, not a SUMICompletion"),
         (data, SUMIRefiner(), "pass predictions="),
         (data, TwoLevels().requires_grad_(False), "no weight that requires a gradient"),
-        (data, odd, "got a tuple of 3"),
+        (data, odd, "got a tuple of 4"),
     ]:
         with pytest.raises(ValueError, match=message):
             train(samples, tmp_path, model=model, preset="tiny")
