@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=4400)
     parser.add_argument("--rate", type=float, default=4e-3)
+    parser.add_argument("--harm-weight", type=float, default=2, help="of the clouds that it makes worse")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--start-from", type=Path, help="a saved refiner; by default a new one")
     arguments = parser.parse_args()
@@ -72,6 +73,7 @@ def main() -> None:
     torch.manual_seed(arguments.seed)
     start = arguments.start_from
     refiner = SUMIRefiner(variant="universal") if start is None else SUMIRefiner.from_pretrained(start)
+    refiner.denoiser.harm_weight = arguments.harm_weight
     refiner.register_forward_pre_hook(vary_steps, with_kwargs=True)
     train(
         mixture_data(arguments.meshes, arguments.pool),

@@ -107,6 +107,7 @@ class Universal(Variant[State]):
     WIDTH = 96
     UPSAMPLES = False
     COMES_TRAINED = True
+    harm_weight = 2.0  # How much more a cloud that it made worse counts in the loss.
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
@@ -229,7 +230,7 @@ class Universal(Variant[State]):
         )
 
     def loss(self, state: State, points: Tensor, target: Tensor) -> Tensor:
-        """CD-L1 after over CD-L1 before, so that weak hosts do not drown strong ones. Harm counts double."""
+        """CD-L1 after over CD-L1 before, so that weak hosts do not drown strong ones."""
         known, free = state.survey, state.survey.free
         predicted, _, lengths = known.prediction
         target = known.frame.enter(target.to(known.frame.centre.dtype)).float()
@@ -240,7 +241,7 @@ class Universal(Variant[State]):
         # Drawing more of one point draws less of the others, so what counts is harm above the average.
         harm = harm - (harm * free).sum(dim=1, keepdim=True) / free.sum(dim=1, keepdim=True).clamp(min=1)
         trained = ratio + (harm * free * state.drawn.log_weights).sum(dim=1)
-        emphasis = 1 + (ratio > UNCHANGED)
+        emphasis = 1 + (self.harm_weight - 1) * (ratio > UNCHANGED)
         estimate = (state.log_error - (before / known.spacing).log()).square()
         surprise = 1 - ratio.detach() / UNCHANGED - state.sure_gain
         caution = surprise * (RISK - (surprise < 0).float())  # The pinball loss of a quantile.
