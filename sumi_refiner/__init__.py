@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sumi_refiner.pipeline.refinement import refine
     from sumi_refiner.refiner import SUMIRefiner
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["SUMICompletion", "SUMIRefiner", "complete", "refine"]
 
 _HOMES = {
