@@ -6,6 +6,8 @@ from sumi_refiner import SUMICompletion, SUMIRefiner
 
 UPSAMPLING = ["local", "paper"]
 VARIANTS = [*UPSAMPLING, "universal"]
+# Older versions export through the compiler by default.
+EXPORT_OPTIONS = {} if torch.__version__ >= "2.13" else {"strict": False}
 
 
 def disturbed(module):

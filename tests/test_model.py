@@ -4,7 +4,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sumi_refiner import SUMICompletion, diffusion
 from sumi_refiner.metrics import chamfer_l1
-from tests.networks import UPSAMPLING, box_corner, disturbed, random_cloud, small_model, turned
+from tests.networks import (
+    EXPORT_OPTIONS,
+    UPSAMPLING,
+    box_corner,
+    disturbed,
+    random_cloud,
+    small_model,
+    turned,
+)
 
 
 def test_the_defaults_are_the_papers_size():
@@ -85,5 +93,5 @@ def test_hooks_on_the_refiner_fire_and_the_callback_gets_the_callers_frame():
 @pytest.mark.parametrize("variant", UPSAMPLING)
 def test_it_exports_with_default_arguments(variant):
     model = disturbed(small_model(variant)).eval()
-    exported = torch.export.export(model, (random_cloud(50),)).module()
+    exported = torch.export.export(model, (random_cloud(50),), **EXPORT_OPTIONS).module()
     torch.testing.assert_close(exported(random_cloud(50, 1))[-1], model(random_cloud(50, 1)).dense)

@@ -10,6 +10,7 @@ from diffusers import DDPMScheduler
 from sumi_refiner import SUMIRefiner
 from sumi_refiner.metrics import chamfer_l1
 from tests.networks import (
+    EXPORT_OPTIONS,
     UPSAMPLING,
     VARIANTS,
     box_corner,
@@ -210,7 +211,7 @@ def test_it_compiles_and_trains_compiled(variant):
 @every_variant
 def test_it_exports_with_default_arguments(variant):
     refiner, (*inputs, partial) = disturbed(small_refiner(variant)).eval(), refiner_inputs()
-    exported = torch.export.export(refiner, tuple(inputs), {"partial": partial}).module()
+    exported = torch.export.export(refiner, tuple(inputs), {"partial": partial}, **EXPORT_OPTIONS).module()
     other = partial.flip(0) * 0.9
     torch.testing.assert_close(exported(*inputs, partial=other), refiner(*inputs, partial=other))
 

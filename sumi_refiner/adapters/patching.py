@@ -64,7 +64,7 @@ def patch(
     _check_stage(stage, variant, chosen)
     if hasattr(model, "fine") or "forward" in vars(model) or isinstance(model, torch.jit.ScriptModule):
         if type(chosen) is HostAdapter:
-            model = Wrapper(model).train(model.training)
+            model = Wrapper(model)
         elif hasattr(model, "fine"):
             name = type(model).__name__
             raise ValueError(f"This {name} already has a 'fine', which patch would overwrite: rename it.")
@@ -122,6 +122,8 @@ class Wrapper(nn.Module):
     def __init__(self, host: nn.Module) -> None:
         super().__init__()
         self.host = host
+        # In torch 2.4, `eval` does not reach the flag of a compiled module itself.
+        self.training = getattr(host, "_orig_mod", host).training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.host(*args, **kwargs)

@@ -16,9 +16,9 @@ from sumi_refiner.io import as_points
 from sumi_refiner.refiner import SUMIRefiner
 
 FEWEST_PREDICTED, FEWEST_MEASURED, MOST_POINTS = 64, 16, 1_000_000
-# In radii of the prediction. The weakest published network that was tried lies 0.4 from its scan.
-_FARTHEST_SCAN = 0.75
-_SMALLEST_SCAN = 0.03
+# In radii of the prediction.
+_FARTHEST_SCAN = 0.5
+_SMALLEST_SCAN = 0.02
 _POINTS_AT_ONCE = 2**19  # On an accelerator. A CPU is quickest with one cloud, which fits its cache.
 
 
@@ -127,7 +127,8 @@ def _fault(prediction: Tensor, scan: Tensor) -> str | None:
             return f"the {name} has {len(real)} finite points that are not (0, 0, 0), and {fewest} are needed"
         sample = real[:: len(real) // 2048 + 1].cpu().double()
         centred = sample - sample.median(dim=0).values
-        radius = centred.norm(dim=1).quantile(0.75)
+        # Nearly the farthest point: a weak network may pile most of its points on one spot.
+        radius = centred.norm(dim=1).quantile(0.99)
         nearer = centred[centred.norm(dim=1) <= 4 * radius]
         _, breadth, length = torch.linalg.eigvalsh(nearer.T.cov())
         if not breadth > 1e-10 * length:

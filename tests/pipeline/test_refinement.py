@@ -35,6 +35,11 @@ def test_a_cloud_that_is_right_is_not_harmed():
     assert error(refine(right, SCAN)) < error(right)
 
 
+def test_a_prediction_that_is_mostly_one_clump_is_refined():
+    clumped = torch.cat([PREDICTION[:200], PREDICTION[200:] / 100])
+    assert error(refine(clumped, SCAN)) < 0.7 * error(clumped)
+
+
 def test_the_weights_fit_their_budget():
     assert sum(path.stat().st_size for path in BUNDLED_REFINER.iterdir()) < 3e6
 
