@@ -78,7 +78,7 @@ def rows(rounds: int = 5, folder_scans: int = 200, large_points: int = 10_000_00
         large = (rng.choice(scan, large_points) + rng.normal(0, 0.001, (large_points, 3))).round(6)
         cloud = io.Cloud(large, rng.integers(256, size=large.shape, dtype=np.uint8))
         for suffix in (".ply", ".laz", ".xyz"):
-            source, output = folder / f"large{suffix}", folder / f"result{suffix}"
+            source, output = folder / f"large{suffix}", folder / f"large-result{suffix}"
             io.write_cloud(source, cloud)
             cost = run_complete(source, output)
             if not np.array_equal(io.read_points(output)[:large_points], io.read_points(source)):

@@ -55,7 +55,7 @@ class StoredViews(Split):
                 f"but {self._shapes[0].complete} has {self._target_points:,}"
             )
         if not training:
-            check_nearby("scan", scan[scan.any(axis=1)], target)
+            check_nearby("scan", scan if scan.all() else scan[scan.any(axis=1)], target)
         partial = pad_scan(scan, self._scan_points, rng)
         for axis in (0, 2):
             if self._mirrored and rng.random() < 0.5:
