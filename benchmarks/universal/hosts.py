@@ -92,7 +92,7 @@ def _snowflake() -> nn.Module:
     return narrowed(host, lambda channels: channels // 128 * 64 + channels % 128 if channels != 64 else 64)
 
 
-# How to build each host, and its steps of 16 samples, which take from two to twelve minutes on one core.
+# How to build each host, and its steps of 16 samples, which take from two to twenty minutes on one core.
 HOSTS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "AdaPoinTr": (lambda: _adapointr(256, 16384), 600),
     "SnowFlakeNet": (_snowflake, 250),
