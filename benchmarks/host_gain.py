@@ -5,7 +5,6 @@ by its config (set SUMI_POINTR). "narrow" is our own small SymmCompletion-like n
 """
 
 import argparse
-import sys
 from functools import partial as bind
 from typing import NamedTuple
 
@@ -16,10 +15,10 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 from benchmarks.narrow_symm import NarrowSymmCompletion
-from benchmarks.real_hosts import build_host
+from benchmarks.real_hosts import build_host, use_our_search
 from benchmarks.study import BATCH, DEVICE, add_common_arguments, remembered, sample_scores, train_for
 from benchmarks.timing import measure
-from sumi_refiner import metrics, ops
+from sumi_refiner import metrics
 from sumi_refiner.adapters import patch
 from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import Data
@@ -87,14 +86,8 @@ def new_host(name: str) -> nn.Module:
     ranking = host.base_model.query_ranking
     ranking.forward = torch.autocast(DEVICE.type, enabled=False)(ranking.forward)
     host.loss_func.forward = lambda cloud, target: metrics.chamfer_l1(cloud, target).mean()
-    # The host sorts whole distance matrices, which would take much of the time that it is given.
-    for module in sys.modules.keys() & {"models.AdaPoinTr", "models.Transformer_utils"}:
-        sys.modules[module].knn_point = _knn_point
+    use_our_search()
     return host.to(DEVICE)
-
-
-def _knn_point(k: int, points: Tensor, queries: Tensor) -> Tensor:
-    return ops.knn_indices(queries, points, k)
 
 
 def result(model: nn.Module, data: Data, samples: int) -> dict:

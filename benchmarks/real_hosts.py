@@ -12,8 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from sumi_refiner import ops
 from sumi_refiner.adapters import install_extensions
 
 CHECKOUT_VARIABLES = {"AdaPoinTr": "SUMI_POINTR", "SymmCompletion": "SUMI_SYMMCOMPLETION"}
@@ -49,6 +50,18 @@ def build_host(
     for key, value in config_overrides.items():
         block[key] = block.get(key, {}) | value if isinstance(value, dict) else value
     return import_models(folder).build_model_from_cfg(EasyDict(block))
+
+
+def use_our_search() -> None:
+    """Give the imported hosts our kNN. They sort whole distance matrices, which takes most of their time."""
+
+    def search(k: int, points: Tensor, queries: Tensor, include_self: bool = True) -> Tensor:
+        return ops.knn_indices(queries, points, k)
+
+    for name, module in list(sys.modules.items()):
+        for function in ("knn_point", "query_knn"):
+            if name.startswith("models.") and hasattr(module, function):
+                setattr(module, function, search)
 
 
 def import_models(checkout: Path) -> ModuleType:

@@ -5,7 +5,6 @@ saved twice, early and late in its training, since the two make different mistak
 """
 
 import argparse
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.narrow_symm import NarrowSymmCompletion
-from benchmarks.real_hosts import build_host
+from benchmarks.real_hosts import build_host, use_our_search
 from benchmarks.universal.scans import crop, host_input, one_view, training_shape
-from sumi_refiner import metrics, ops
+from sumi_refiner import metrics
 from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import Data, Pair, Split
 from sumi_refiner.geometry.shape import surface_points
@@ -115,7 +114,7 @@ class Host(nn.Module):
         super().__init__()
         with mock.patch.object(Tensor, "cuda", lambda tensor: tensor):  # Some constructors call it.
             self.network = HOSTS[name][0]()
-        _use_our_search()
+        use_our_search()
 
     def forward(self, partial: Tensor, **_: Any) -> list[Tensor]:
         clouds = self.network(partial)
@@ -131,18 +130,6 @@ class Host(nn.Module):
     def save_pretrained(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_model(self, str(folder / "model.safetensors"))
-
-
-def _use_our_search() -> None:
-    """The hosts sort whole distance matrices, which would take most of their time."""
-
-    def search(k: int, points: Tensor, queries: Tensor, include_self: bool = True) -> Tensor:
-        return ops.knn_indices(queries, points, k)
-
-    for name, module in list(sys.modules.items()):
-        for function in ("knn_point", "query_knn"):
-            if name.startswith("models.") and hasattr(module, function):
-                setattr(module, function, search)
 
 
 def load_host(folder: Path, name: str, stage: str) -> Host:

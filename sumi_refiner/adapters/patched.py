@@ -85,7 +85,7 @@ class PatchedHost(nn.Module):
         return adapter.run(hooked_view(host, {adapter.dense_from: changed}), *args, **kwargs)
 
     def refiner_loss(self, partial: Tensor, target: Tensor, generator: Generators | None = None) -> Tensor:
-        """The refiner's own loss, which trains it better than the host's does. The host takes no gradient."""
+        """The refiner's own loss, which reaches all of its weights. The host takes no gradient."""
         with torch.no_grad():
             _, clouds, scan = self.run_host(partial)
         return self.fine.loss(

@@ -177,9 +177,8 @@ def _new_refiner(sizes: HostSizes, variant: str, stage: str, options: dict[str, 
     up_factor = 1 if stage == "coarse" else sizes.up_factor
     if options.get("group_size") is None:
         options = options | {"group_size": default_group_size(sizes.coarse_points, up_factor)}
-    if (
-        stage == "dense"
-    ):  # The paper has no such stage, and a host's checkpoint cannot say which head it holds.
+    if stage == "dense":
+        # The paper has no such stage, and a host's checkpoint cannot say which head it holds.
         options = {"as_published": False} | options
     return SUMIRefiner(up_factor=up_factor, variant=variant, **widths, **options)
 
@@ -217,7 +216,7 @@ def _patched_class(host_class: type[nn.Module], stage: str) -> type[PatchedHost]
     return type(f"{host_class.__name__}SUMI", (STAGES[stage], host_class), members)
 
 
-def _blank_patched(host_class: type, stage: str = "dense") -> PatchedHost:
+def _blank_patched(host_class: type, stage: str) -> PatchedHost:
     return object.__new__(_patched_class(host_class, stage))
 
 

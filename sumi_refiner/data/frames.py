@@ -27,7 +27,7 @@ def check_nearby(kind: str, cloud: np.ndarray, complete: np.ndarray) -> None:
 
 
 def _plainly_near(cloud: np.ndarray, complete: np.ndarray) -> bool:
-    """A few points of each settle most pairs, for a twentieth of the time of a search."""
+    """A few points of each settle most pairs, with no search."""
     probes, some = cloud[:: len(cloud) // 8 + 1].T, complete[:: len(complete) // 64 + 1].T
     size = np.ptp(some, axis=1).max() if probes.size and some.size else 0
     if not size > 0:

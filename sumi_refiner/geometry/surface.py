@@ -100,9 +100,9 @@ def fit_planes(offsets: Tensor) -> tuple[Tensor, Tensor]:
     return centroids, (adjugate * normals[:, None]).sum(dim=2) / (xx + yy + zz)
 
 
-def shrinkage(squared_lengths: Tensor) -> Tensor:
-    """The factor that leaves a short vector as it is, and brings a long one to a length of nearly 2."""
-    return (1 + squared_lengths / 4).rsqrt()
+def shrinkage(squared_lengths: Tensor, limit: float = 2) -> Tensor:
+    """The factor that leaves a short vector as it is, and brings a long one to a length of nearly `limit`."""
+    return (1 + squared_lengths / limit**2).rsqrt()
 
 
 def normal_products(normals: Tensor) -> Tensor:

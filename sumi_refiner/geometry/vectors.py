@@ -25,8 +25,3 @@ def cosines(first: Tensor, second: Tensor) -> Tensor:
 def along(normals: Tensor, vectors: Tensor) -> Tensor:
     """The parts of `vectors` along `normals`, less of them where a normal is shorter than 1."""
     return normals * (normals * vectors).sum(dim=-2, keepdim=True)
-
-
-def bounded(vectors: Tensor, limit: float) -> Tensor:
-    """Leave short vectors as they are, and bring long ones to a length of nearly `limit`."""
-    return vectors * (1 + squared(vectors.detach()) / limit**2).rsqrt()

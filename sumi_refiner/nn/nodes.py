@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from sumi_refiner import ops
-from sumi_refiner.geometry.surface import transform
+from sumi_refiner.geometry.surface import shrinkage, transform
 from sumi_refiner.geometry.survey import MEASURED_NODES, NODES, PREDICTED_NODES, Survey, find_patches, seen_in
 from sumi_refiner.geometry.symmetry import VIEWS
-from sumi_refiner.geometry.vectors import along, bounded, cosines, log_length, squared
+from sumi_refiner.geometry.vectors import along, cosines, log_length, squared
 from sumi_refiner.nn.attention import Linear, zero_linear
 
 NEIGHBOURS = 8
@@ -231,4 +231,8 @@ def _describe(survey: Survey) -> tuple[Tensor, Tensor, Tensor]:
         (survey.misfits + 0.05).log()[..., None, None],
     ]
     features = [part.to(here.dtype).expand(-1, VIEWS, -1, NODES) for part in features]
-    return torch.cat(features, dim=2).permute(0, 3, 1, 2).contiguous(), bounded(pulls, 6), opposite.mT
+    return (
+        torch.cat(features, dim=2).permute(0, 3, 1, 2).contiguous(),
+        pulls * shrinkage(squared(pulls), 6),
+        opposite.mT,
+    )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sumi_refiner.geometry.surface import fit_planes
+from sumi_refiner.geometry.surface import fit_planes, shrinkage
 from sumi_refiner.geometry.survey import Patches
 from sumi_refiner.geometry.vectors import along, squared
 from sumi_refiner.nn.attention import Linear, zero_linear
@@ -53,7 +53,7 @@ class PointNetwork(nn.Module):
                 (scan.radius[:, :, 0] + 0.05).log() / 2,
                 time.sqrt()[:, None, None].expand(-1, 1, here.shape[2]),
             ]
-            shrink = (1 + sizes[:, -6:] / 64).rsqrt()
+            shrink = shrinkage(sizes[:, -6:], 8)
         hidden = functional.relu(self.read(torch.cat(features, dim=1).mT) + context, inplace=True)
         gates = self.gates(functional.relu(self.hidden(hidden), inplace=True)).mT.to(here.dtype).contiguous()
         of_own, of_undo, of_scan = gates[:, :, None].split([5, 1, 6], dim=1)

@@ -3,7 +3,7 @@
 Once, a network over a thousand nodes reads the prediction P, the scan S and their mirror images g(P), g(S):
 
     w, m, e = nodes(P, S)                       weights, moves, and the error of P
-    y       = resample(g(P + m) and g(S), w)    as many points as P has; most rows stay where they are
+    y       = resample(g(P + m) and g(S), w)    as many points as P has; a point that is drawn keeps its row
     t_first = the timestep of e                 a worse cloud starts later in the schedule, with more noise
 
 The diffusion is of each point's offset from y, in point spacings, and starts from no offset. With v_j the
@@ -113,7 +113,7 @@ class Universal(Variant[State]):
         super().__init__(sizes)
         half = sizes.width // 2
         self.nodes, self.head = NodeNetwork(sizes.width), PointNetwork(half)
-        # For a point that stayed, a copy of one, a mirrored one, and a mirrored point of the scan.
+        # By whether a point is a further copy, is mirrored, and is of the scan.
         self.to_context, self.origin = nn.Linear(half, half), nn.Embedding(8, half)
         nn.init.zeros_(self.origin.weight)
         host_widths = sizes.keypoint_dim, sizes.symmetry_dim, sizes.coarse_dim
