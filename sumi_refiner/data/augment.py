@@ -6,7 +6,7 @@ import numpy as np
 
 from sumi_refiner.geometry.shape import Shape, unit_shape
 
-GENERATED_SHARE = 0.12
+GENERATED_SHARE = 0.15
 COMBINED_SHARE = 0.08
 STRETCHED_SHARE = 0.8
 
@@ -58,7 +58,7 @@ def _stacked(base: Shape, top: Shape, rng: np.random.Generator) -> Shape:
 
 
 def _generated(rng: np.random.Generator) -> Shape:
-    return (_vessel, _furniture, _carton)[rng.integers(3)](rng)
+    return (_vessel, _furniture, _carton, _can, _mug)[rng.integers(5)](rng)
 
 
 def _vessel(rng: np.random.Generator) -> Shape:
@@ -73,6 +73,32 @@ def _vessel(rng: np.random.Generator) -> Shape:
     else:
         radii, heights = np.r_[radii, 0], np.r_[heights, heights[-1]]
     return unit_shape(*revolved(radii, heights, 24))
+
+
+def _can(rng: np.random.Generator) -> Shape:
+    """A cylinder or, with a shoulder and a neck, a bottle."""
+    height, foot = np.exp(rng.uniform(-0.3, 2)), rng.uniform(0.8, 1)
+    shoulder, neck, mouth = 0.97, 0.99, rng.uniform(0.85, 1)
+    if rng.random() < 0.5:
+        shoulder, mouth = rng.uniform(0.45, 0.8), rng.uniform(0.25, 0.7)
+        neck = rng.uniform(shoulder + 0.05, 0.95)
+    radii, levels = np.array([0, foot, 1, 1, mouth, mouth, 0]), np.array([0, 0, 0.03, shoulder, neck, 1, 1])
+    return unit_shape(*revolved(radii, levels * height, 32))
+
+
+def _mug(rng: np.random.Generator) -> Shape:
+    """An open cup with a handle."""
+    height, foot, wall = rng.uniform(1.5, 3), rng.choice([1, rng.uniform(0.65, 1)]), rng.uniform(0.05, 0.12)
+    radii, levels = np.array([0, foot, 1, 1 - wall, foot - wall, 0]), np.array([0, 0, 1, 1, 0.05, 0.05])
+    turn, thickness = np.linspace(0, 2 * np.pi, 7), rng.uniform(0.06, 0.13)
+    ring = revolved(
+        height * rng.uniform(0.22, 0.34) + thickness * np.cos(turn), 1.5 * thickness * np.sin(turn), 20
+    )
+    assert ring.triangles is not None
+    half = ring.triangles[(ring.vertices[ring.triangles, 0] > -0.15).all(axis=1)]
+    # The vertices of the other half are used by no face, and lie within the cup's box.
+    handle = Shape(ring.vertices[:, [0, 2, 1]] + np.array([(1 + foot) / 2, height / 2, 0]), half)
+    return joined([revolved(radii, levels * height, 32), handle])
 
 
 def _carton(rng: np.random.Generator) -> Shape:

@@ -11,14 +11,16 @@ from sumi_refiner.geometry.shape import Shape, surface_points
 FEWEST_POINTS = 64
 # How often each thing happens to an augmented scan.
 SHARES = {
-    "tilt": 0.06,
+    "tilt": 0.2,
     "tumble": 0.03,
-    "upended": 0.03,
-    "views": 0.08,
+    "lying": 0.1,
+    "whole": 0.13,
+    "views": 0.1,
+    "cropped": 0.1,
     "occlusion": 0.08,
     "uneven": 0.08,
-    "sparse": 0.15,
-    "noise": 0.25,
+    "sparse": 0.1,
+    "noise": 0.22,
 }
 
 
@@ -35,8 +37,9 @@ def simulate_pair(
     """Scan `shapes[index]`, which has unit size, from a random side.
 
     Args:
-        augment: vary the shape, and add tilt, further views, occlusion, uneven or low density and noise.
-            Otherwise the scan is one clean view from up to 50 degrees above the horizon.
+        augment: vary the shape, and add tilt, further views, occlusion, uneven or low density and noise, or
+            scan the whole of it but for holes. Otherwise the scan is one clean view from up to 50 degrees
+            above the horizon.
         turn: give the shape a random heading.
 
     Returns:
@@ -46,12 +49,17 @@ def simulate_pair(
     shape = varied_shape(shapes, index, rng) if augment else shapes[index]
     pose = _rotation(np.array([0, 1, 0]), rng.uniform(0, 2 * np.pi) if turn else 0)
     if happens["tumble"] or happens["tilt"]:
-        pose = _rotation(rng.normal(size=3), rng.uniform(0, np.pi if happens["tumble"] else 0.4)) @ pose
+        pose = (
+            _rotation(rng.normal(size=3), rng.uniform(0, np.pi) if happens["tumble"] else _tilt(rng)) @ pose
+        )
     shape = Shape((shape.vertices @ pose.T).astype(np.float32), shape.triangles)
 
     target = surface_points(shape, target_points, rng)
-    view_count = int(rng.integers(2, 5)) if happens["views"] else 1
-    scan = np.concatenate([depth_scan(shape, _random_camera(rng, augment)) for _ in range(view_count)])
+    if happens["whole"]:
+        scan = _with_holes(rng.permutation(surface_points(shape, 2 * scan_points, rng)), rng)
+    else:
+        view_count = int(rng.integers(2, 5)) if happens["views"] else 1
+        scan = np.concatenate([depth_scan(shape, _random_camera(rng, augment)) for _ in range(view_count)])
     if len(scan) < FEWEST_POINTS:  # A needle or an edge-on plate slips between the pixels.
         scan = surface_points(shape, FEWEST_POINTS, rng)
 
@@ -59,6 +67,8 @@ def simulate_pair(
     if happens["occlusion"]:
         distance = np.linalg.norm(scan - rng.choice(scan), axis=1)
         keep &= distance >= np.quantile(distance, rng.uniform(0.05, 0.35))
+    if happens["cropped"]:  # Cutting away the table takes the object's foot with it.
+        keep &= scan[:, 1] > shape.vertices[:, 1].min() + rng.uniform(0.01, 0.06)
     if happens["uneven"]:
         along = scan @ rng.normal(size=3)
         keep &= rng.random(len(scan)) < np.exp(-3 * (along - along.min()) / (np.ptp(along) + 1e-9))
@@ -67,10 +77,11 @@ def simulate_pair(
     count = min(scan_points, int(100 * 8 ** rng.random())) if happens["sparse"] else scan_points
     scan = scan[rng.permutation(len(scan))[:count]]
     if happens["noise"]:
-        scan = scan + rng.normal(0, rng.uniform(0.001, 0.008), scan.shape)
+        scan = scan + rng.normal(0, 0.001 * 9 ** rng.random(), scan.shape)
 
-    if happens["upended"]:  # Depth cameras have y pointing down.
-        scan, target = scan * [1, -1, 1], target * np.array([1, -1, 1], dtype=np.float32)
+    if happens["lying"]:  # Which way is up can be mistaken for another axis of the shape.
+        over = _rotation(pose[:, rng.choice([0, 2])], rng.integers(1, 4) * np.pi / 2).astype(np.float32)
+        scan, target = scan @ over, target @ over
 
     padded = np.zeros((scan_points, 3), dtype=np.float32)
     padded[: len(scan)] = scan
@@ -84,6 +95,17 @@ def demo_scan() -> np.ndarray:
         parts.append(block((0.1, 0.2, 0.56), (x, 0.54, 0.05)))
         parts += [block((0.06, 0.3, 0.06), (x, 0.15, z), sides=16) for z in (-0.28, 0.28)]
     return depth_scan(joined(parts), Camera(azimuth=0.9, elevation=0.45, pixel=0.01)).astype(np.float64)
+
+
+def _tilt(rng: np.random.Generator) -> float:
+    return min(rng.exponential(0.07), 0.4)
+
+
+def _with_holes(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Cut up to four round holes around the first of (N, 3) points."""
+    for centre in points[: rng.choice([0, 1, 2, 3, 3, 3, 4, 4])]:
+        points = points[np.linalg.norm(points - centre, axis=1) > rng.uniform(0.07, 0.18)]
+    return points
 
 
 def _random_camera(rng: np.random.Generator, varied: bool) -> Camera:

@@ -70,9 +70,7 @@ class LSTNet(nn.Module):
             features = layer(features, scope=scope)
         features = self.norm(features)
 
-        affine = 0.1 * self.affine(features).to(keypoints.dtype).unflatten(2, (IMAGES, 4, 3))
-        moves = (centred[:, :, None, :, None] * affine[:, :, :, :3]).sum(dim=3) + affine[:, :, :, 3]
-        images = images + moves + middle[:, None]
+        images = images + affine_moves(centred, self.affine(features)) + middle[:, None]
         points = torch.cat([images.transpose(1, 2).flatten(1, 2), keypoints], dim=1)
         return CoarseShape(points, features, self.symmetry_encoder(2 * images.flatten(2)))
 
@@ -87,6 +85,12 @@ class LSTNet(nn.Module):
         to_point, to_centroid, normals = nearest_planes(keypoints, mirror(surface, axes, middle))
         description, _ = describe_planes(Planes(to_point / SPACING, to_centroid / SPACING, normals))
         return torch.cat([patches, description.mT.to(patches.dtype)], dim=2)
+
+
+def affine_moves(keypoints: Tensor, output: Tensor) -> Tensor:
+    """The (..., K, IMAGES, 3) moves of (..., K, 3) keypoints by a layer's `output` (..., K, IMAGES * 12)."""
+    affine = 0.1 * output.to(keypoints.dtype).unflatten(-1, (IMAGES, 4, 3))
+    return (keypoints[..., None, :, None] * affine[..., :3, :]).sum(dim=-2) + affine[..., 3, :]
 
 
 def _nearness_bias(keypoints: Tensor, images: Tensor) -> Tensor:

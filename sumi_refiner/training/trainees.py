@@ -12,6 +12,7 @@ from sumi_refiner.adapters.results import clouds_in
 from sumi_refiner.adapters.staged import FineStageHost
 from sumi_refiner.data.batches import Batch
 from sumi_refiner.metrics import chamfer_l1
+from sumi_refiner.model import SUMICompletion
 from sumi_refiner.refiner import SUMIRefiner
 from sumi_refiner.training.run import HOST_FILE, MODEL_FILE, write_tensors
 
@@ -57,7 +58,8 @@ class Network(Trainee):
     """A network with the `forward`, `loss` and `save_pretrained` of `SUMICompletion`."""
 
     def forward(self, batch: Batch, generators: list[torch.Generator]) -> Tensor:
-        clouds = self.model(batch.partial, target=batch.target, generator=generators)
+        details = {"details": True} if isinstance(self.model, SUMICompletion) else {}
+        clouds = self.model(batch.partial, target=batch.target, generator=generators, **details)
         return self.model.loss(clouds, batch.target)
 
     def save(self, folder: Path) -> None:

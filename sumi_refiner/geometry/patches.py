@@ -1,0 +1,30 @@
+"""The scan at its own density, with the plane at each point."""
+
+import torch
+from torch import Tensor
+
+from sumi_refiner import ops
+from sumi_refiner.diffusion import fixed_noise
+from sumi_refiner.geometry.surface import (
+    Surface,
+    as_coordinates,
+    fit_planes,
+    measured_rows,
+    neighbour_offsets,
+)
+
+MOST_POINTS = 4096
+NEIGHBOURS = 8
+
+
+@torch.no_grad()
+def patch_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
+    """Describe a (B, P, 3) scan by up to `MOST_POINTS` of its points, shuffled: any first few are a sample."""
+    partial = as_coordinates(partial)
+    real = measured_rows(partial, lengths)
+    lots = fixed_noise(1, partial)[0, ..., 0].where(real, torch.inf)
+    rows = lots.argsort(dim=1, stable=True)[:, :MOST_POINTS]
+    points = ops.gather_rows(partial, rows.where(real.gather(1, rows), rows[:, :1]))
+    counts = real.sum(dim=1).clamp(1, MOST_POINTS)
+    to_centroid, normals = fit_planes(neighbour_offsets(points, points, NEIGHBOURS, counts))
+    return Surface(points, points + to_centroid.mT, normals.mT, counts)
