@@ -1,6 +1,6 @@
 """Training pairs: what a real sensor would see of a shape, and the whole shape."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -33,6 +33,7 @@ def simulate_pair(
     target_points: int = 16384,
     augment: bool,
     turn: bool = True,
+    shares: Mapping[str, float] = SHARES,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Scan `shapes[index]`, which has unit size, from a random side.
 
@@ -41,11 +42,12 @@ def simulate_pair(
             scan the whole of it but for holes. Otherwise the scan is one clean view from up to 50 degrees
             above the horizon.
         turn: give the shape a random heading.
+        shares: how often each augmentation happens.
 
     Returns:
         The scan (scan_points, 3), padded with zero rows, and the target (target_points, 3), in one frame.
     """
-    happens = {event: augment and rng.random() < share for event, share in SHARES.items()}
+    happens = {event: augment and rng.random() < share for event, share in shares.items()}
     shape = varied_shape(shapes, index, rng) if augment else shapes[index]
     pose = _rotation(np.array([0, 1, 0]), rng.uniform(0, 2 * np.pi) if turn else 0)
     if happens["tumble"] or happens["tilt"]:
