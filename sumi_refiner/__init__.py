@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sumi_refiner.model import SUMICompletion
-    from sumi_refiner.pipeline import complete
+    from sumi_refiner.pipeline import CompletedScan, complete, complete_scans
     from sumi_refiner.pipeline.refinement import refine
     from sumi_refiner.refiner import SUMIRefiner
 
 __version__ = "0.2.0"
-__all__ = ["SUMICompletion", "SUMIRefiner", "complete", "refine"]
+__all__ = ["CompletedScan", "SUMICompletion", "SUMIRefiner", "complete", "complete_scans", "refine"]
 
 _HOMES = {
     "SUMICompletion": "model",
     "SUMIRefiner": "refiner",
+    "CompletedScan": "pipeline",
     "complete": "pipeline",
+    "complete_scans": "pipeline",
     "refine": "pipeline.refinement",
 }
 _SUBMODULES = ("adapters", "io", "metrics", "ops", "view")

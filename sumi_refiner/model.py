@@ -18,6 +18,7 @@ from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.nn.alternatives import CODE_WIDTH, DRAWS, Alternatives
 from sumi_refiner.nn.lstnet import IMAGES, CoarseShape, LSTNet
 from sumi_refiner.nn.surface_head import Guess, SurfaceHead
+from sumi_refiner.nn.up_finder import UpFinder
 from sumi_refiner.nn.upsampler import Upsampler
 from sumi_refiner.refiner import MOST_CHANNELS, Refinement, SUMIRefiner
 from sumi_refiner.schedulers import Scheduler
@@ -55,6 +56,7 @@ class SUMICompletion(Pretrained):
             finds position, size, heading and tilt from each scan, which needs only y to be roughly up.
         surface: end in a surface head in place of the upsampler. It gives crisp points with a confidence,
             and alternative shapes. It needs `frame="scan"`.
+        finds_up: carry an `up_finder`, by which `complete` turns a scan upright. It does not train with the rest.
         width, depth: of LSTNet's Transformer; the width is a multiple of 8.
         variant, refiner_width, num_train_timesteps, num_inference_steps, scheduler, as_published: as for
             `SUMIRefiner`.
@@ -71,6 +73,7 @@ class SUMICompletion(Pretrained):
         variant: str = "local",
         frame: str = "data",
         surface: bool = False,
+        finds_up: bool = False,
         width: int | None = None,
         refiner_width: int | None = None,
         depth: int | None = None,
@@ -88,6 +91,8 @@ class SUMICompletion(Pretrained):
         check_choice("variant", variant, tuple(name for name, design in VARIANTS.items() if design.UPSAMPLES))
         check_multiple("width", width, 8, high=MOST_CHANNELS)
         check_count("depth", depth, high=MOST_LAYERS)
+        if finds_up and not surface:
+            raise ValueError("finds_up=True needs surface=True")
         if surface and frame != "scan":
             raise ValueError(f'surface=True needs frame="scan", got {frame!r}')
 
@@ -114,6 +119,7 @@ class SUMICompletion(Pretrained):
             # Children that start apart each get a gradient of their own from the first step.
             self.child_offsets = nn.Parameter(torch.randn(children, 3) * denoiser.RADIUS / 40)
             self.upsampler = Upsampler(denoiser.feature_width, children, denoiser.TANGENT_PLANES)
+        self.up_finder = UpFinder().requires_grad_(False) if finds_up else None
 
         self.frame, self.surface = frame, surface
         self._sizes = {
@@ -129,7 +135,12 @@ class SUMICompletion(Pretrained):
         """The constructor's arguments, as JSON, with the refiner's settings as they are now."""
         fine = self.fine.config
         shared = ("variant", "num_train_timesteps", "num_inference_steps", "scheduler", "as_published")
-        own = {"frame": self.frame, "surface": self.surface, "refiner_width": fine["width"]}
+        own = {
+            "frame": self.frame,
+            "surface": self.surface,
+            "finds_up": self.up_finder is not None,
+            "refiner_width": fine["width"],
+        }
         return self._sizes | own | {name: fine[name] for name in shared}
 
     def forward(

@@ -26,6 +26,7 @@ MEASURED_COLOUR = (58, 123, 213)
 LIBRARIES = {".png": "matplotlib", ".html": "plotly"}
 AZIMUTH, ELEVATION = 50.0, 25.0  # of the camera of `grid`
 
+_DOUBTFUL_COLOUR = (150, 40, 170)
 _TRUTH_COLOUR = (150, 160, 165)
 _MOST_DRAWN = 50_000  # points of each kind
 _SIDES = ((30, 20), (120, 20), (210, 20), (30, 80))  # degrees round the object and above the horizon
@@ -50,22 +51,23 @@ def show(
     *,
     title: str = "",
     up: Up = "y",
+    confidence: ArrayLike | None = None,
 ) -> "RotatableFigure | None":
-    """Draw (N, 3) measured and (M, 3) generated points.
+    """Draw (N, 3) measured and (M, 3) generated points, which turn purple as their (M,) `confidence` falls.
 
     With no `path`, return a figure to rotate, which a notebook displays. A .html path gets that figure as one
     page that needs no network, and a .png path gets views from several sides.
     """
     title = _text(title)
     if path is None:
-        return _rotatable(measured, generated, title, up)
+        return _rotatable(measured, generated, title, up, confidence)
     suffix = Path(path).suffix.lower()
     if suffix not in LIBRARIES:
         raise ValueError(f"cannot write {path}: end a picture's name in .png or .html")
     if suffix == ".png":
-        _save(figure(measured, generated, title=title, up=up), path)
+        _save(figure(measured, generated, title=title, up=up, confidence=confidence), path)
         return None
-    plot = _rotatable(measured, generated, title, up).to_html(
+    plot = _rotatable(measured, generated, title, up, confidence).to_html(
         full_html=False, include_plotlyjs=True, config={"displayModeBar": False, "responsive": True}
     )
     with atomic_path(path) as temporary:
@@ -73,12 +75,25 @@ def show(
     return None
 
 
-def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: Up = "y") -> "Figure":
+def figure(
+    measured: ArrayLike,
+    generated: ArrayLike,
+    *,
+    title: str = "",
+    up: Up = "y",
+    confidence: ArrayLike | None = None,
+) -> "Figure":
     """A matplotlib figure from several sides: the scan in the upper row, its completion in the lower."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
     clouds, labels = _framed([("measured", measured), ("generated", generated)], up)
+    chances = _drawn_confidence(generated, confidence)
+    paint = (
+        GENERATED_COLOUR
+        if chances is None
+        else _DOUBTFUL_COLOUR + chances[:, None] * np.subtract(GENERATED_COLOUR, _DOUBTFUL_COLOUR)
+    )
     picture = Figure(figsize=(3 * len(_SIDES), 6.5), dpi=120, facecolor="white", layout="constrained")
     rows = picture.subplots(2, len(_SIDES), subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
     cameras = [_camera(*side) for side in _SIDES]
@@ -87,11 +102,13 @@ def figure(measured: ArrayLike, generated: ArrayLike, *, title: str = "", up: Up
         axes[0].set_ylabel(name, fontsize=13)
         for axis, camera in zip(axes, cameras, strict=True):
             axis.imshow(
-                _render([cloud @ camera / reach for cloud in shown], [MEASURED_COLOUR, GENERATED_COLOUR])
+                _render([cloud @ camera / reach for cloud in shown], [MEASURED_COLOUR, paint][: len(shown)])
             )
     colours = np.array([MEASURED_COLOUR, GENERATED_COLOUR]) / 255
     handles = [Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=True)]
-    picture.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=12)
+    if chances is not None:
+        handles.append(Patch(color=np.divide(_DOUBTFUL_COLOUR, 255), label="low confidence"))
+    picture.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize=12)
     if title:
         picture.suptitle(title, fontsize=14, parse_math=False)
     return picture
@@ -188,10 +205,7 @@ def _framed(named: Sequence[tuple[str, ArrayLike]], up: Up) -> tuple[list[np.nda
     for name, points in named:
         cloud = as_points(points, name).astype(np.float64, copy=False)
         labels.append(f"{name} ({len(cloud):,} points)")
-        cloud = cloud[
-            np.random.default_rng(0).choice(len(cloud), min(len(cloud), _MOST_DRAWN), replace=False)
-        ]
-        clouds.append(cloud[np.isfinite(cloud).all(axis=1)] @ upright(up))
+        clouds.append(cloud[_drawn_rows(cloud)] @ upright(up))
     together = np.concatenate(clouds)
     if not len(together):
         raise ValueError("there is no finite point to draw")
@@ -199,13 +213,32 @@ def _framed(named: Sequence[tuple[str, ArrayLike]], up: Up) -> tuple[list[np.nda
     return [2 * box._replace(size=box.size or 1.0).enter(cloud) for cloud in clouds], labels
 
 
+def _drawn_rows(cloud: np.ndarray) -> np.ndarray:
+    rows = np.random.default_rng(0).choice(len(cloud), min(len(cloud), _MOST_DRAWN), replace=False)
+    return rows[np.isfinite(cloud[rows]).all(axis=1)]
+
+
+def _drawn_confidence(generated: ArrayLike, confidence: ArrayLike | None) -> np.ndarray | None:
+    if confidence is None:
+        return None
+    cloud, chances = as_points(generated, "generated"), np.asarray(confidence, np.float32)
+    if chances.shape != (len(cloud),) or not ((chances >= 0) & (chances <= 1)).all():
+        raise ValueError(
+            f"confidence must be {len(cloud):,} values from 0 to 1, one for each generated point"
+        )
+    return chances[_drawn_rows(cloud)]
+
+
 def _camera(azimuth: float, elevation: float) -> np.ndarray:
     """The (3, 3) matrix whose columns point right, down and at the viewer."""
     return camera_axes(*np.radians([azimuth, elevation])).T * [1, -1, 1]
 
 
-def _render(clouds: list[np.ndarray], colours: Sequence[tuple[int, int, int]]) -> np.ndarray:
-    """Draw clouds in camera coordinates as shaded beads, (H, W, 3). The first shows where they coincide."""
+def _render(clouds: list[np.ndarray], colours: Sequence[ArrayLike]) -> np.ndarray:
+    """Draw clouds in camera coordinates as shaded beads, (H, W, 3). The first shows where they coincide.
+
+    A cloud has one colour, or one for each point.
+    """
     radius = 3
     down, across = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1)
     inside = down**2 + across**2 <= radius**2 + 1
@@ -214,10 +247,13 @@ def _render(clouds: list[np.ndarray], colours: Sequence[tuple[int, int, int]]) -
 
     # One layer of nearness for each cloud, over a white one that is behind everything.
     layers = np.full((len(clouds) + 1, _PIXELS * _PIXELS), -3.0)
-    for layer, cloud in zip(layers[1:], clouds, strict=True):
+    paint = np.ones((*layers.shape, 3), np.float32)
+    for layer, painted, cloud, colour in zip(layers[1:], paint[1:], clouds, colours, strict=True):
         column, row = np.rint((cloud[:, :2].T + 1) / 2 * (_PIXELS - 1)).astype(int)[..., None]
         pixels = (row + down).clip(0, _PIXELS - 1) * _PIXELS + (column + across).clip(0, _PIXELS - 1)
         np.maximum.at(layer, pixels.ravel(), (cloud[:, 2:] + bulge).ravel())
+        point, place = np.nonzero(layer[pixels] == cloud[:, 2:] + bulge)
+        painted[pixels[point, place]] = np.broadcast_to(colour, cloud.shape)[point] / 255
     nearness = layers.max(axis=0).reshape(_PIXELS, _PIXELS)
     layers[1, layers[1] > -3] += 0.04  # where both lie on one surface, show what was measured
     kind = layers.argmax(axis=0).reshape(_PIXELS, _PIXELS)
@@ -226,11 +262,13 @@ def _render(clouds: list[np.ndarray], colours: Sequence[tuple[int, int, int]]) -
     shifts = [(step * sign, axis) for step in (1, 3, 7) for sign in (1, -1) for axis in (0, 1)]
     shadow = np.mean([(np.roll(nearness, *shift) - nearness).clip(0, 0.12) for shift in shifts], axis=0)
     light = np.where(kind == 0, 1, np.exp(-12 * shadow) * (0.95 + 0.12 * nearness))
-    palette = np.array([(255, 255, 255), *colours]) / 255
-    return (palette[kind] * light[..., None]).clip(0, 1)
+    shown = paint[kind, np.arange(kind.size).reshape(kind.shape)]
+    return (shown * light[..., None]).clip(0, 1)
 
 
-def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: Up) -> "RotatableFigure":
+def _rotatable(
+    measured: ArrayLike, generated: ArrayLike, title: str, up: Up, confidence: ArrayLike | None
+) -> "RotatableFigure":
     from plotly import graph_objects
 
     picture = graph_objects.Figure()
@@ -241,6 +279,9 @@ def _rotatable(measured: ArrayLike, generated: ArrayLike, title: str, up: Up) ->
         shades = [f"rgb{tuple(round(channel * share) for channel in colour)}" for share in (0.55, 1)]
         marker = {"size": 2.5, "color": z, "colorscale": shades, "cmin": -1.5, "cmax": 0.8}
         marker["line"] = {"width": 1, "color": shades[0]}
+        if colour is GENERATED_COLOUR and (chances := _drawn_confidence(generated, confidence)) is not None:
+            scale, bar = [f"rgb{_DOUBTFUL_COLOUR}", shades[1]], {"title": "confidence", "len": 0.5}
+            marker |= {"color": chances, "colorscale": scale, "cmin": 0, "cmax": 1, "colorbar": bar}
         picture.add_scatter3d(
             x=x, y=y, z=z, mode="markers", marker=marker, hoverinfo="skip", name=label, legendgroup=label,
             showlegend=False,

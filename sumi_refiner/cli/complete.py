@@ -1,7 +1,8 @@
 """`sumi-refiner complete` and `sumi-refiner demo`."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,15 +15,17 @@ from sumi_refiner.cli.jobs import Job, default_output, file_job, plan_jobs, read
 from sumi_refiner.cli.messages import describe, say
 from sumi_refiner.cli.progress import Progress
 from sumi_refiner.cli.results import Results
-from sumi_refiner.geometry.axes import upright
+from sumi_refiner.geometry.axes import position, upright
+from sumi_refiner.io.cloud import NORMALS
 
 if TYPE_CHECKING:
-    from sumi_refiner.pipeline import Scan
+    from sumi_refiner.pipeline import Generated, Scan
 
-_GPU_BATCH = 32
-_CPU_BATCH = 1  # more are no faster there, and a lone scan's result is the same to the last bit in any folder
-_BATCH_POINTS = 2_000_000  # a batch's measured points wait in memory until it is written
-_SPARSE = 100
+# What a result gains in each format. The others do not name their columns, so those stay as they came.
+_ADDED = {
+    **dict.fromkeys((".ply", ".pcd", ".npz", ".csv", ".tsv"), ("normals", "confidence")),
+    **dict.fromkeys((".las", ".laz"), ("confidence",)),
+}
 
 
 def complete(
@@ -35,15 +38,21 @@ def complete(
         str | None,
         Option(
             help="What points up: an axis such as z or -y, or a vector such as 0,0.6,0.8. "
-            "By default y; z for LAS and KITTI."
+            "By default it is found; z for LAS and KITTI."
         ),
+    ] = None,
+    sensor: Annotated[
+        str | None, Option(help="Where the scanner stood, such as 0,0,0. By default the file's viewpoint.")
     ] = None,
     picture: Annotated[
         str | None, Option("--view", help="Draw it: a .png or .html file, or just png or html for a folder.")
     ] = None,
     count: Annotated[
-        int | None, Option(min=1, help="How many points to generate. By default the model's.")
+        int | None, Option(min=1, help="How many points to generate. By default enough for what is missing.")
     ] = None,
+    sample: Annotated[
+        bool, Option("--sample", help="Draw one whole plausible shape. Each --seed gives another.")
+    ] = False,
     generated_only: Annotated[
         bool, Option("--generated-only", help="Leave out the measured points.")
     ] = False,
@@ -61,6 +70,7 @@ def complete(
     The result is in the scan's own units and position: the measured points, unchanged, then generated ones.
     """
     upright(up or "y")
+    position("sensor", sensor or "0,0,0")
     default = default_output(source, "completed", ".ply")
     jobs = plan_jobs(source, output, default, _result_name, picture)
     read, results = reader(columns, (job.source for job in jobs)), Results(overwrite=overwrite)
@@ -79,33 +89,41 @@ def complete(
     gc.set_threshold(200_000)  # imports leave little garbage, and looking for it slows them down
     from sumi_refiner import pipeline
 
-    def prepare(job: Job) -> "Scan":
-        cloud = lone_cloud or checked_read(job)
-        try:
-            return pipeline.prepare(cloud, up=up or io.default_up(job.source), seed=seed)
-        except ValueError as error:
-            raise ValueError(f"cannot complete {job.source}: {error}") from error
+    def scans() -> Iterator[tuple[Job, "Scan"]]:
+        for job in jobs:
+            scan = None
+            with progress.attempt():
+                cloud = lone_cloud or checked_read(job)
+                try:
+                    scan = pipeline.prepare(cloud, up=up or _known_up(job.source), sensor=sensor, seed=seed)
+                except ValueError as error:
+                    raise ValueError(f"cannot complete {job.source}: {error}") from error
+            if scan is not None:
+                yield job, scan
 
     network = pipeline.load_model(model, device)
+    pipeline.check_options(network, count, sample, sensor is not None)
     if network.config["frame"] == "data":
         say(f"note: {model} was trained on posed benchmark shapes, and may misread other scans", error=True)
-    size = _CPU_BATCH if next(network.parameters()).is_cpu else _GPU_BATCH
-    for batch in _batches(jobs, prepare, progress, size):
-        completions = pipeline.generate([scan for _, scan in batch], network, count=count, steps=steps)
-        for (job, scan), generated in zip(batch, completions, strict=True):
-            with progress.attempt():
-                result = (_bare(scan.measured) if generated_only else scan.measured).with_generated(generated)
-                with results.writing(job.output, [job.source]):
-                    notes = io.write_cloud(job.output, result)
-                _say_set_aside(job, scan)
+    for job, scan, generated in pipeline.in_batches(
+        scans(), network, count=count, steps=steps, sample=sample
+    ):
+        with progress.attempt():
+            _say_notes(job, scan, generated)
+            result = pipeline.completed_cloud(
+                scan, generated, adding=_ADDED.get(job.output.suffix.lower(), ())
+            )
+            result = _generated_part(job, result, len(generated.points)) if generated_only else result
+            with results.writing(job.output, [job.source]):
+                notes = io.write_cloud(job.output, result)
+            if single:
+                _say_written(job.output, result)
+            if job.picture is not None:
+                with results.writing(job.picture, [job.source]):
+                    _draw(job.picture, job.source.name, scan, generated)
                 if single:
-                    _say_written(job.output, result)
-                if job.picture is not None:
-                    with results.writing(job.picture, [job.source]):
-                        _draw(job.picture, job.source.name, scan, generated, up or io.default_up(job.source))
-                    if single:
-                        say(f"wrote {job.picture}")
-                progress.done(job.output, notes)
+                    say(f"wrote {job.picture}")
+            progress.done(job.output, notes)
     progress.finish("completed", "scans", output or default)
 
 
@@ -125,7 +143,7 @@ def demo(
 
     scan = pipeline.prepare(io.Cloud(demo_scan()))
     (generated,) = pipeline.generate([scan], pipeline.load_model())
-    result = scan.measured.with_generated(generated)
+    result = pipeline.completed_cloud(scan, generated, adding=_ADDED.get(output.suffix.lower(), ()))
     for path, cloud in ((job.source, scan.measured), (output, result)):
         with results.writing(path, []):
             io.write_cloud(path, cloud)
@@ -134,10 +152,15 @@ def demo(
     for path in pictures:
         try:
             with results.writing(path, []):
-                view.show(scan.measured.points, generated, path, title="An armchair")
+                _draw(path, "An armchair", scan, generated)
             say(f"wrote {path}")
         except ModuleNotFoundError as error:
             say(f"no {path.suffix} picture: {describe(error)}")
+
+
+def _known_up(path: Path) -> str | None:
+    """The axis that a format fixes. The others' y is a habit at most."""
+    return None if io.default_up(path) == "y" else io.default_up(path)
 
 
 def _result_name(name: str) -> str:
@@ -145,36 +168,27 @@ def _result_name(name: str) -> str:
     return name if Path(name).suffix.lower() in io.WRITE_SUFFIXES else f"{name}.ply"
 
 
-def _batches(
-    jobs: Iterable[Job], prepare: Callable[[Job], "Scan"], progress: Progress, size: int
-) -> Iterator[list[tuple[Job, "Scan"]]]:
-    batch: list[tuple[Job, Scan]] = []
-    for job in jobs:
-        with progress.attempt():
-            batch.append((job, prepare(job)))
-        if len(batch) == size or sum(len(scan.measured.points) for _, scan in batch) > _BATCH_POINTS:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+def _generated_part(job: Job, result: io.Cloud, count: int) -> io.Cloud:
+    """The last `count` rows, without the fields that only measured points have values for."""
+    if not count:
+        raise ValueError(
+            f"{job.source} lacks no surface that the model is sure of, so there is nothing to write"
+        )
+    part = result.select(np.arange(len(result.points)) >= len(result.points) - count)
+    ours = (*NORMALS, "confidence", "surface_confidence")
+    return replace(part, fields={name: part.fields[name] for name in part.fields if name in ours}, unread=())
 
 
-def _bare(cloud: io.Cloud) -> io.Cloud:
-    """No points, and only what belongs to the cloud's file as a whole."""
-    return io.Cloud(
-        cloud.points[:0], las_header=cloud.las_header, viewpoint=cloud.viewpoint, layout=cloud.layout
-    )
-
-
-def _draw(path: Path, title: str, scan: "Scan", generated: np.ndarray, up: str) -> None:
-    cloud = scan.measured
+def _draw(path: Path, title: str, scan: "Scan", generated: "Generated") -> None:
+    cloud, points, confidence = scan.measured, scan.restore(generated.points), generated.confidence
     evidence = cloud.evidence()
-    if cloud.generated is not None:
-        generated = np.concatenate([cloud.points[cloud.generated & ~evidence], generated])
-    view.show(cloud.points[evidence & ~scan.stray], generated, path, title=title, up=up)
+    if cloud.generated is not None and (cloud.generated & ~evidence).any():
+        points, confidence = np.concatenate([cloud.points[cloud.generated & ~evidence], points]), None
+    up = scan.turn_back(generated.up[None])[0]
+    view.show(cloud.points[evidence & ~scan.stray], points, path, title=title, up=up, confidence=confidence)
 
 
-def _say_set_aside(job: Job, scan: "Scan") -> None:
+def _say_notes(job: Job, scan: "Scan", generated: "Generated") -> None:
     counts = {
         "left out {:,} non-finite rows": scan.non_finite,
         "left out {:,} rows of zero padding": scan.padding,
@@ -182,9 +196,8 @@ def _say_set_aside(job: Job, scan: "Scan") -> None:
         "set aside {:,} points that are withheld or were generated before": int(
             (~scan.measured.evidence()).sum()
         ),
-        "only {:,} points, so the result is a rough guess": len(scan.sample) * (len(scan.sample) < _SPARSE),
     }
-    if notes := [text.format(number) for text, number in counts.items() if number]:
+    if notes := [text.format(number) for text, number in counts.items() if number] + list(generated.notes):
         say(f"{job.source}: {'; '.join(notes)}")
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-Up = str | Sequence[float] | np.ndarray
+Vector = str | Sequence[float] | np.ndarray
+Up = Vector
 
 
 def upright(up: Up) -> np.ndarray:
@@ -24,14 +25,26 @@ def camera_axes(azimuth: float, elevation: float) -> np.ndarray:
     return np.stack([right, np.cross(back, right), back])
 
 
+def position(name: str, place: Vector) -> np.ndarray:
+    """The (3,) point for "0,1.5,2" or three numbers."""
+    vector = _numbers(place)
+    if len(vector) != 3 or not np.isfinite(vector).all():
+        raise ValueError(f"{name} must be three numbers, x, y and z, got {place!r}")
+    return vector
+
+
+def _numbers(vector: Vector) -> np.ndarray:
+    try:
+        return np.array([float(part) for part in (vector.split(",") if isinstance(vector, str) else vector)])
+    except (TypeError, ValueError):
+        return np.empty(0)
+
+
 def _direction(up: Up) -> np.ndarray:
     """The (3,) unit vector for "z", "-y", "0,0,1" or three numbers."""
     if isinstance(up, str) and up.lower() in [sign + axis for sign in ("", "+", "-") for axis in "xyz"]:
         return np.eye(3)["xyz".index(up[-1].lower())] * (-1 if up[0] == "-" else 1)
-    try:
-        vector = np.array([float(part) for part in (up.split(",") if isinstance(up, str) else up)])
-    except (TypeError, ValueError):
-        vector = np.empty(0)
+    vector = _numbers(up)
     if len(vector) != 3 or not 0 < (length := np.hypot.reduce(vector)) < np.inf:
         raise ValueError(
             f"up must be one of x, y, z, -x, -y and -z, or a vector of three numbers, got {up!r}"

@@ -74,29 +74,36 @@ class Cloud:
             return usable
         return usable & ~self.generated
 
-    def with_generated(self, points: np.ndarray) -> "Cloud":
-        """These rows, then (M, 3) `points`: marked, orange in a coloured cloud, and with blank fields."""
+    def with_generated(
+        self, points: np.ndarray, colours: np.ndarray | None = None, fields: Mapping[str, np.ndarray] = {}
+    ) -> "Cloud":
+        """These rows, then (M, 3) `points`, marked.
+
+        In a coloured cloud they get (M, 3) `colours` of its type, or else orange. They get the (M,) values
+        in `fields`, and blanks in the cloud's other fields.
+        """
 
         def extended(values: np.ndarray, filler: Any) -> np.ndarray:
             return np.concatenate([values, np.full((len(points), *values.shape[1:]), filler, values.dtype)])
 
+        white = 255 if self.colours is None else np.iinfo(self.colours.dtype).max
+        paint = np.multiply([GENERATED_COLOUR], white // 255) if colours is None else colours
+
         def filler(name: str, values: np.ndarray) -> Any:
-            paint = dict(zip((*CHANNELS, "alpha"), (*GENERATED_COLOUR, 255), strict=True))
             if values.dtype.kind not in "fiub":
                 return ""
-            if self.colours is None or name not in paint:
-                return 0
-            stored = [self.fields[channel] for channel in CHANNELS] if name in CHANNELS else [values]
-            return paint[name] * full_scale(np.stack(stored)) / 255
+            if self.colours is None or name not in (*CHANNELS, "alpha"):
+                return fields.get(name, 0)
+            if name == "alpha":
+                return full_scale(values)
+            scale = full_scale(np.stack([self.fields[channel] for channel in CHANNELS]))
+            return paint[:, CHANNELS.index(name)].astype(np.float64) * scale / white
 
-        colours = self.colours
-        if colours is not None:
-            colours = extended(colours, np.multiply(GENERATED_COLOUR, np.iinfo(colours.dtype).max // 255))
         marks = np.zeros(len(self.points), bool) if self.generated is None else self.generated
         return replace(
             self,
             points=np.concatenate([self.points, points]),
-            colours=colours,
+            colours=None if self.colours is None else extended(self.colours, paint),
             generated=extended(marks, True),
             fields={name: extended(values, filler(name, values)) for name, values in self.fields.items()},
         )

@@ -1,6 +1,20 @@
 """A user's clouds in their own frame -> the result in that frame."""
 
-from sumi_refiner.pipeline.completion import complete, generate, load_model
+from sumi_refiner.pipeline.attributes import completed_cloud
+from sumi_refiner.pipeline.completion import CompletedScan, complete, complete_scans, in_batches, load_model
+from sumi_refiner.pipeline.generation import Generated, check_options, generate
 from sumi_refiner.pipeline.scan import Scan, prepare
 
-__all__ = ["Scan", "complete", "generate", "load_model", "prepare"]
+__all__ = [
+    "CompletedScan",
+    "Generated",
+    "Scan",
+    "check_options",
+    "complete",
+    "complete_scans",
+    "completed_cloud",
+    "generate",
+    "in_batches",
+    "load_model",
+    "prepare",
+]

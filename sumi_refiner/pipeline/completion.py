@@ -1,59 +1,128 @@
-"""Running the network on prepared scans."""
+"""Completing scans from Python."""
 
 import functools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from sumi_refiner import ops
-from sumi_refiner._modes import eval_mode
-from sumi_refiner.geometry.axes import Up
+from sumi_refiner.geometry.axes import Up, Vector
 from sumi_refiner.io import Cloud
+from sumi_refiner.io.cloud import NORMALS
 from sumi_refiner.io.objects import points_and_triangles
 from sumi_refiner.model import SUMICompletion
+from sumi_refiner.pipeline.attributes import CONFIDENCE, completed_cloud, confidence_field
 from sumi_refiner.pipeline.devices import to_device
-from sumi_refiner.pipeline.scan import NETWORK_POINTS, Scan, prepare
+from sumi_refiner.pipeline.generation import Generated, check_options, generate
+from sumi_refiner.pipeline.scan import Scan, prepare
 from sumi_refiner.weights import BUNDLED
 
-MOST_GENERATED = 1_000_000
+Model = SUMICompletion | str | os.PathLike[str] | None
+Key = TypeVar("Key")
 
-_COVERED = 0.015  # of the scan's longest side: a generated point this near the scan adds little to it
+_GPU_BATCH = 32
+_CPU_BATCH = (
+    1  # more are no faster there, and a lone scan's result is the same to the last bit in any company
+)
+_BATCH_POINTS = 2_000_000  # a batch's measured points wait in memory until it is written
+
+
+@dataclass(frozen=True)
+class CompletedScan:
+    """The measured points, exact and in their order, then the generated ones, surest first."""
+
+    points: np.ndarray
+    """(N, 3) float64."""
+    generated: np.ndarray
+    """(N,) bool."""
+    confidence: np.ndarray | None
+    """(N,): the chance that a point is within 2% of the object's size of its surface; 1 if it was measured.
+
+    Like `normals`, it is None from a model with no surface head.
+    """
+    normals: np.ndarray | None
+    """(N, 3) of unit length, facing outwards. Measured points that came with normals keep them."""
+    up: np.ndarray
+    """(3,): the direction that was given or found."""
+    notes: tuple[str, ...]
+    """Reasons to doubt the result."""
+    cloud: Cloud
+    """All of this, with the scan's colours and other fields, for `io.write_cloud`."""
 
 
 def complete(
     points: Any,
     *,
-    model: SUMICompletion | str | os.PathLike[str] | None = None,
-    up: Up = "y",
+    model: Model = None,
+    up: Up | None = None,
+    sensor: Vector | None = None,
     count: int | None = None,
     steps: int | None = None,
+    sample: bool = False,
     seed: int = 0,
 ) -> np.ndarray:
-    """Complete the scan of one object, in whatever units and position it has.
+    """Complete the scan of one object, in whatever units, position and pose it has.
 
     Args:
         points: (N, 3), or whatever else `io.as_points` takes. Non-finite rows and zero padding are left
             out of the result.
         model: a model or the folder of one; the bundled model by default.
-        up: what points up in the scan: "x", "y" or "z", with a minus sign if need be, or a vector.
-        count: how many points to generate; by default as many as the model makes in one pass.
+        up: what points up in the scan: "x", "y" or "z", with a minus sign if need be, or a vector. By default
+            it is found, or for a model that cannot find it is y.
+        sensor: where the scanner stood. Nothing is generated between there and the scan.
+        count: how many points to generate; by default as many as cover what is missing.
         steps: reverse diffusion steps; by default the model's own number.
+        sample: draw, by `seed`, one whole shape of those that the scan allows.
 
     Returns:
         (N + count, 3) float64: the measured points, exact and in their order, then the generated ones.
     """
-    array, triangles = points_and_triangles(points)
-    try:
-        scan = prepare(Cloud(array.astype(np.float64, copy=False), triangles=triangles), up=up, seed=seed)
-    except ValueError as error:
-        raise ValueError(f"cannot complete the scan: {error}") from error
-    if not isinstance(model, SUMICompletion):
-        model = _bundled_model() if model is None else load_model(model)
-    return np.concatenate([scan.measured.points, *generate([scan], model, count=count, steps=steps)])
+    scan = _prepared(points, "the scan", up, sensor, seed)
+    network = _network(model, None)
+    check_options(network, count, sample, sensor is not None)
+    (generated,) = generate([scan], network, count=count, steps=steps, sample=sample)
+    return np.concatenate([scan.measured.points, scan.restore(generated.points)])
+
+
+def complete_scans(
+    scans: Iterable[Any],
+    *,
+    model: Model = None,
+    up: Up | None = None,
+    sensor: Vector | Sequence[Vector | None] | None = None,
+    count: int | None = None,
+    steps: int | None = None,
+    sample: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+) -> list[CompletedScan]:
+    """Complete several scans, each of one object, and return all that is known of each result.
+
+    The arguments are those of `complete`. `sensor` is one position for all scans, or one for each. `device`
+    is by default the GPU if there is one, or for a loaded model the one that it is on.
+    """
+    if isinstance(scans, Cloud | str) or not isinstance(scans, Iterable) or getattr(scans, "ndim", 3) == 2:
+        raise ValueError("scans must be a list of scans; pass [scan] for a single one")
+    clouds = list(scans)
+    shared = (
+        sensor is None
+        or isinstance(sensor, str)
+        or all(isinstance(x, float | int) or getattr(x, "ndim", 1) == 0 for x in sensor)
+    )
+    sensors: list[Any] = [sensor] * len(clouds) if shared or sensor is None else list(sensor)
+    if len(sensors) != len(clouds):
+        raise ValueError(
+            f"sensor must be one position, or one for each of {len(clouds)} scans, got {len(sensors)}"
+        )
+    prepared = [(n, _prepared(clouds[n], f"scan {n}", up, sensors[n], seed)) for n in range(len(clouds))]
+    network = _network(model, device)
+    check_options(network, count, sample, sensor is not None)
+    return [
+        _result(scan, generated)
+        for _, scan, generated in in_batches(prepared, network, count=count, steps=steps, sample=sample)
+    ]
 
 
 def load_model(folder: str | os.PathLike[str] | None = None, device: str | None = None) -> SUMICompletion:
@@ -61,47 +130,51 @@ def load_model(folder: str | os.PathLike[str] | None = None, device: str | None 
     return to_device(SUMICompletion.from_pretrained(BUNDLED if folder is None else folder), device)
 
 
+def in_batches(
+    scans: Iterable[tuple[Key, Scan]], model: SUMICompletion, **options: Any
+) -> Iterator[tuple[Key, Scan, Generated]]:
+    """`generate` with `options`, for as many scans at a time as suit the model's device."""
+    size = _CPU_BATCH if next(model.parameters()).is_cpu else _GPU_BATCH
+    batch: list[tuple[Key, Scan]] = []
+
+    def finished() -> Iterator[tuple[Key, Scan, Generated]]:
+        results = generate([scan for _, scan in batch], model, **options) if batch else []
+        return ((key, scan, result) for (key, scan), result in zip(batch, results, strict=True))
+
+    for item in scans:
+        batch.append(item)
+        if len(batch) == size or sum(len(scan.measured.points) for _, scan in batch) > _BATCH_POINTS:
+            yield from finished()
+            batch = []
+    yield from finished()
+
+
 _bundled_model = functools.cache(load_model)
 
 
-def generate(
-    scans: Sequence[Scan], model: SUMICompletion, *, count: int | None = None, steps: int | None = None
-) -> list[np.ndarray]:
-    """The (count, 3) float64 generated points of each scan, in its own frame. The scans are one batch."""
-    dense_points = model.config["dense_points"]
-    count = dense_points if count is None else count
-    if not 1 <= count <= MOST_GENERATED:
-        raise ValueError(f"count must be from 1 to {MOST_GENERATED:,}, got {count}")
-    with eval_mode(model):
-        passes = [_run_pass(scans, model, number, steps) for number in range(-(-count // dense_points))]
-    return [
-        scan.restore(choose_generated(candidates, torch.from_numpy(scan.sample), count).numpy())
-        for scan, candidates in zip(scans, torch.cat(passes, dim=1), strict=True)
-    ]
+def _network(model: Model, device: str | None) -> SUMICompletion:
+    if isinstance(model, SUMICompletion):
+        return model if device is None else to_device(model, device)
+    return _bundled_model(None, device) if model is None else load_model(model, device)
 
 
-def choose_generated(candidates: Tensor, scan: Tensor, count: int) -> Tensor:
-    """Pick (count, 3) of the model's (M, 3) points: evenly, and first where the (n, 3) `scan` has none."""
-    if count == len(candidates):
-        return candidates
-    gaps = ops.nearest(candidates[None], scan[None])[0][0]
-    farthest_first = gaps.argsort(descending=True, stable=True)
-    eligible = candidates[farthest_first[: max(count, int((gaps > _COVERED).sum()))]]
-    return eligible if len(eligible) == count else eligible[ops.farthest_points(eligible[None], count)[0]]
+def _prepared(held: Any, name: str, up: Up | None, sensor: Vector | None, seed: int) -> Scan:
+    array, triangles = points_and_triangles(held, "points" if name == "the scan" else name)
+    cloud = held if isinstance(held, Cloud) else Cloud(array, triangles=triangles)
+    try:
+        return prepare(
+            replace(cloud, points=array.astype(np.float64, copy=False)), up=up, sensor=sensor, seed=seed
+        )
+    except ValueError as error:
+        raise ValueError(f"cannot complete {name}: {error}") from error
 
 
-def _run_pass(scans: Sequence[Scan], model: SUMICompletion, number: int, steps: int | None) -> Tensor:
-    """The (B, dense_points, 3) clouds on the CPU. Each pass sees other points and draws other noise."""
-    # Always the same length and a generator of its own: a scan's batch must not change its result.
-    batch = np.zeros((len(scans), NETWORK_POINTS, 3), np.float32)
-    generators = []
-    for rows, scan in zip(batch, scans, strict=True):
-        rng = np.random.default_rng([scan.seed, number])
-        chosen = rng.permutation(len(scan.sample))[:NETWORK_POINTS]
-        rows[: len(chosen)] = scan.sample[chosen]
-        generators.append(torch.Generator().manual_seed(int(rng.integers(2**63))))
-    partial = torch.from_numpy(batch).to(next(model.parameters()).device)
-    dense = model(partial, num_inference_steps=steps, generator=generators).dense.float().cpu()
-    if not dense.isfinite().all():
-        raise ValueError("the model gave points that are not finite; its weights are damaged or diverged")
-    return dense
+def _result(scan: Scan, generated: Generated) -> CompletedScan:
+    cloud = completed_cloud(scan, generated, adding=("normals", CONFIDENCE))
+    assert cloud.generated is not None
+    confidence = normals = None
+    if generated.confidence is not None:
+        confidence = cloud.fields[confidence_field(scan.measured)]
+        normals = np.stack([cloud.fields[name] for name in NORMALS], axis=1)
+    up = scan.turn_back(generated.up[None])[0]
+    return CompletedScan(cloud.points, cloud.generated, confidence, normals, up, generated.notes, cloud)

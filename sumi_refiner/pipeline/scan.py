@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sumi_refiner.geometry.axes import Up, upright
+from sumi_refiner.geometry.axes import Up, Vector, position, upright
 from sumi_refiner.geometry.box import Box
 from sumi_refiner.geometry.shape import surface_points, unit_shape
 from sumi_refiner.io import Cloud
@@ -17,6 +17,7 @@ _SAMPLE_POINTS = 2560  # so that the network's share is left once strays and som
 # Rounding to this grid removes what differs between units and offsets. The network's farthest point
 # sampling could turn a difference in the last bit into another result.
 _GRID = 2**16
+_DETAIL_POINTS, _MESH_DETAIL_POINTS = 100_000, 30_000
 
 
 @dataclass(frozen=True)
@@ -31,43 +32,88 @@ class Scan:
     padding: int
     sample: np.ndarray
     """(n, 3) float32 in the network's frame: y up, centred on their box, whose longest side is 1."""
+    detail: np.ndarray
+    """(m, 3) float32 in the same frame: many more distinct points, in random order."""
+    detail_rows: np.ndarray | None
+    """(m,) their rows in `measured`, unless they were drawn from the faces of a mesh."""
+    point_count: int
+    """How many points `detail` stands for."""
+    sensor: np.ndarray | None
+    """(3,) where the scanner stood, in the same frame."""
+    up_is_known: bool
     seed: int
     rotation: np.ndarray
     centre: np.ndarray
     size: float
 
+    def enter(self, points: np.ndarray) -> np.ndarray:
+        """Carry (M, 3) points from the scan's frame into the network's, in float64."""
+        return _product((points - self.centre) / self.size, self.rotation)
+
     def restore(self, points: np.ndarray) -> np.ndarray:
         """Carry (M, 3) points from the network's frame into the scan's, in float64."""
-        return _product(points.astype(np.float64), self.rotation.T) * self.size + self.centre
+        return self.turn_back(points.astype(np.float64)) * self.size + self.centre
+
+    def turn_back(self, vectors: np.ndarray) -> np.ndarray:
+        """Carry (M, 3) directions from the network's frame into the scan's."""
+        return _product(vectors, self.rotation.T)
 
 
-def prepare(cloud: Cloud, *, up: Up = "y", seed: int = 0) -> Scan:
-    """Clean a cloud and choose the points that the network will see: from a mesh, points of its surface."""
+def prepare(cloud: Cloud, *, up: Up | None = None, sensor: Vector | None = None, seed: int = 0) -> Scan:
+    """Clean a cloud and choose the points that the network will see: from a mesh, points of its surface.
+
+    Without a `sensor`, the cloud's own viewpoint is used, if it has one.
+    """
     if seed < 0:
         raise ValueError(f"seed must not be negative, got {seed}")
-    rotation, rng = upright(up), np.random.default_rng(seed)
+    rotation, rng = upright("y" if up is None else up), np.random.default_rng(seed)
+    if sensor is None and cloud.viewpoint is not None and np.isfinite(cloud.viewpoint[:3]).all():
+        sensor = cloud.viewpoint[:3]
+    place = None if sensor is None else position("sensor", sensor)
     finite = cloud.finite()
     measured = without_padding(finite)
     evidence = measured.evidence()
     stray = np.zeros(len(evidence), dtype=bool)
-    sample, stray[evidence] = _sample(
+    sample, stray[evidence], mesh = _sample(
         Cloud(measured.points, triangles=measured.triangles).select(evidence), rng
     )
 
     centre, size = Box.around(sample)
     if size == 0:
         raise ValueError("its faces have no area; export its points alone")
-    sample = np.rint(_product((sample - centre) / size, rotation) * _GRID) / _GRID
+
+    def entered(points: np.ndarray) -> np.ndarray:
+        return np.rint(_product((points - centre) / size, rotation) * _GRID) / _GRID
+
+    sample = entered(sample)
     centred = sample - sample.mean(axis=0)
     _, squared_breadth, squared_length = np.linalg.eigvalsh(_product(centred.T, centred))
     if squared_breadth < 1e-8 * squared_length:
         raise ValueError("its points lie on one line; check that x, y and z are the coordinates, in one unit")
+
+    if mesh is None:
+        rows = np.flatnonzero(evidence & ~stray)
+        count, rows = len(rows), rng.choice(rows, min(len(rows), _DETAIL_POINTS), replace=False)
+        detail = entered(measured.points[rows])
+    else:
+        count, detail = (
+            _MESH_DETAIL_POINTS,
+            entered(rng.permutation(_surface(mesh, _MESH_DETAIL_POINTS, rng))),
+        )
+    # Repeats would pass for density. Three whole numbers of 21 bits make one key.
+    keys = (detail.clip(-15, 15) * _GRID).astype(np.int64) @ np.array([1, 2**21, 2**42])
+    distinct = np.sort(np.unique(keys, return_index=True)[1])
     return Scan(
         measured,
         stray,
         non_finite=len(cloud.points) - len(finite.points),
         padding=len(finite.points) - len(measured.points),
         sample=sample.astype(np.float32),
+        detail=detail[distinct].astype(np.float32),
+        detail_rows=rows[distinct] if mesh is None else None,
+        point_count=count * len(distinct) // len(detail),
+        sensor=None if place is None else _product((place[None] - centre) / size, rotation)[0],
+        up_is_known=up is not None,
         seed=seed,
         rotation=rotation,
         centre=centre,
@@ -75,8 +121,8 @@ def prepare(cloud: Cloud, *, up: Up = "y", seed: int = 0) -> Scan:
     )
 
 
-def _sample(cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """(n, 3) float64 points of the object, and the (N,) mask of the cloud's stray rows."""
+def _sample(cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Cloud | None]:
+    """(n, 3) float64 points of the object, the (N,) mask of stray rows, and the object's mesh if it is one."""
     points = cloud.points
     rows = rng.choice(len(points), min(len(points), _SAMPLE_POINTS), replace=False)
     rows = rows[np.sort(np.unique(points[rows], axis=0, return_index=True)[1])]
@@ -95,9 +141,12 @@ def _sample(cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.ndar
         if mesh.triangles is not None and 2 * np.count_nonzero(np.bincount(mesh.triangles.ravel())) >= len(
             mesh.points
         ):
-            surface = surface_points(unit_shape(mesh.points, mesh.triangles), _SAMPLE_POINTS, rng)
-            return Box.around(mesh.points).leave(surface), stray
-    return points[rows[~stray[rows]]], stray
+            return _surface(mesh, _SAMPLE_POINTS, rng), stray, mesh
+    return points[rows[~stray[rows]]], stray, None
+
+
+def _surface(mesh: Cloud, count: int, rng: np.random.Generator) -> np.ndarray:
+    return Box.around(mesh.points).leave(surface_points(unit_shape(mesh.points, mesh.triangles), count, rng))
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
