@@ -1,5 +1,7 @@
 """The scan at its own density, with the plane at each point."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -28,3 +30,19 @@ def patch_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
     counts = real.sum(dim=1).clamp(1, MOST_POINTS)
     to_centroid, normals = fit_planes(neighbour_offsets(points, points, NEIGHBOURS, counts))
     return Surface(points, points + to_centroid.mT, normals.mT, counts)
+
+
+def spacing_and_reach(points: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """For (B, N, 3) shuffled points, both (B, 1): the root of the area that each has, and the widest usual gap.
+
+    A place further than that from every point is one that the scan lacks. Random points leave gaps about
+    twice as wide as a depth camera's grid does.
+    """
+    k = min(7, points.shape[1] - 1)
+    rows = torch.arange(256, device=points.device) % (
+        points.shape[1] if lengths is None else lengths[:, None]
+    )
+    some = ops.gather_rows(points, rows.expand(len(points), -1))
+    gaps = ops.knn(some, points, k + 1, point_lengths=lengths)[0].median(dim=1, keepdim=True)[0]
+    spacing = gaps[..., -1] * math.sqrt(math.pi / k)
+    return spacing, (2.2 * spacing - 1.7 * gaps[..., 1]).clamp(0.75 * spacing, 1.5 * spacing)

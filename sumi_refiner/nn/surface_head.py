@@ -18,6 +18,7 @@ from sumi_refiner import ops
 from sumi_refiner.diffusion import Sampler
 from sumi_refiner.geometry.frame import bounds
 from sumi_refiner.geometry.mirrors import VIEWS, Mirrored, mirror, nearest_planes
+from sumi_refiner.geometry.patches import spacing_and_reach
 from sumi_refiner.geometry.surface import Planes, Surface, fit_planes, shrinkage
 from sumi_refiner.nn.attention import GatedFeedForward, Linear, mlp, zero_linear
 from sumi_refiner.nn.local import PLANE_FEATURES, describe_planes
@@ -30,7 +31,9 @@ FIT_POINTS = 256
 # Within these shares of the object's size a point is right, and is not far off.
 TOLERANCES = 0.02, 0.05
 # The noise around a fine point, a mirrored point and a measured one.
-FINE_NOISE, IMAGE_NOISE, SCAN_NOISE = 0.014, 0.004, 0.025
+FINE_NOISE, IMAGE_NOISE, SCAN_NOISE = 0.013, 0.004, 0.018
+FINE_SHARES = 6  # The fine cloud proposes this many points for each that the scan or an image does.
+CELL = 0.02
 
 
 class Guess(NamedTuple):
@@ -118,31 +121,42 @@ class SurfaceHead(nn.Module):
 
 def typical_reach(scan: Surface) -> Tensor:
     """(B, 1): how far from the nearest measured point a place must be for the scan to lack it."""
-    some = scan.points[:, :128]
-    gaps = ops.knn(some, scan.points, min(6, scan.points.shape[1]), point_lengths=scan.lengths)[0]
-    return gaps[..., -1].median(dim=1, keepdim=True)[0].clamp(0.012, 0.04)
+    return spacing_and_reach(scan.points, scan.lengths)[1].clamp(0.011, 0.035)
 
 
 def _noisy_points(fine: Tensor, mirrored: Mirrored, count: int, sampler: Sampler) -> tuple[Tensor, Tensor]:
-    """(B, count, 3) points, mostly where the scan has none, and the (B, count) source of each.
+    """(B, count, 3) even points, mostly where the scan has none, and the (B, count) source of each.
 
     Source 0 is the scan, the next are its images, and the last is the fine cloud.
     """
     scan, each = mirrored.surface, -(-count // 4)
     rows = torch.arange(each, device=fine.device) % scan.lengths[:, None]
     images = mirrored.images[:, :, :3].gather(3, rows[:, None, None].expand(-1, VIEWS, 3, -1))
-    # A stride that is prime to any likely count visits the fine points evenly.
-    around = fine[:, torch.arange(5 * each, device=fine.device) * 7919 % fine.shape[1]]
-    centres = torch.cat([images.mT.flatten(1, 2), around], dim=1)
-    source = (torch.arange(centres.shape[1], device=fine.device) // each).clamp(max=VIEWS)
-    spread = torch.where(source == 0, SCAN_NOISE, torch.where(source < VIEWS, IMAGE_NOISE, FINE_NOISE))
-    noise, lots = sampler.noise(2, centres)
-    points = centres + spread[:, None] * noise
+    source = (torch.arange((VIEWS + FINE_SHARES) * each, device=fine.device) // each).clamp(max=VIEWS)
+    noise, lots = sampler.noise(2, fine[:, :1].expand(-1, len(source), -1))
+    lots, reach = torch.special.ndtr(lots), typical_reach(scan)
 
-    gaps = ops.nearest(points, scan.points)[0] / typical_reach(scan)
-    # Weighted sampling without replacement (Efraimidis and Spirakis, 2006).
-    keys = torch.special.log_ndtr(lots[..., 0]) / (gaps.clamp(0.1, 1) ** 3)
-    chosen = keys.topk(count, dim=1, sorted=False)[1]
+    # Fine points are too far apart for noise alone, so each goes part of the way towards two neighbours.
+    # Those that the scan lacks are used most, and more still where they are sparse.
+    gaps, neighbours = ops.knn(fine, fine, min(7, fine.shape[1]))
+    need = (ops.nearest(fine, scan.points)[0] / reach).clamp(0.3, 1) ** 2 * gaps[..., -1].clamp(0.02, 0.1)
+    places = (torch.arange(FINE_SHARES * each, device=fine.device) + 0.5) / (FINE_SHARES * each)
+    parents = torch.searchsorted(need.cumsum(dim=1), places * need.sum(dim=1, keepdim=True))
+    parents, (_, one, other) = parents.clamp(max=fine.shape[1] - 1), lots[:, VIEWS * each :].unbind(dim=2)
+    around = ops.gather_rows(fine, parents)
+    for lot in (one, other):
+        which = 1 + lot.clamp(max=0.999) * (neighbours.shape[2] - 1)
+        neighbour = neighbours.flatten(1).gather(1, parents * neighbours.shape[2] + which.long())
+        around = around + 0.45 * which.frac()[..., None] * (ops.gather_rows(fine, neighbour) - around)
+    spread = torch.where(source == 0, SCAN_NOISE, torch.where(source < VIEWS, IMAGE_NOISE, FINE_NOISE))
+    points = torch.cat([images.mT.flatten(1, 2), around], dim=1) + spread[:, None] * noise
+
+    # Weighted sampling without replacement (Efraimidis and Spirakis, 2006), with one point of a cell first.
+    keys = lots[..., 0].log() / (ops.nearest(points, scan.points)[0] / reach).clamp(0.1, 1) ** 4
+    x, y, z = (points / CELL).floor().long().unbind(dim=2)
+    cells = (x * 73856093 ^ y * 19349663 ^ z * 83492791) % (8 * len(source))
+    best = keys.new_full((len(keys), 8 * len(source)), -torch.inf).scatter_reduce(1, cells, keys, "amax")
+    chosen = (keys - 4 * (keys < best.gather(1, cells))).topk(count, dim=1, sorted=False)[1]
     return ops.gather_rows(points, chosen), source[chosen]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sumi_refiner import ops
 from sumi_refiner.geometry.filling import DARTS, SPACING_IN_RADII, Blend, Web, smoothed, spread_out, web
+from sumi_refiner.geometry.patches import spacing_and_reach
 from sumi_refiner.geometry.sight import Rays
 from sumi_refiner.pipeline.scan import Scan
 
@@ -21,8 +22,8 @@ TRUSTED_IN_A_SAMPLE = 0.1, 0.3
 OUTLINE_RADIUS, LINK_REACH = 0.011, 0.05
 SMOOTHING = 12
 # A place is missing if it is this far from the scan, and further than the scan's own points are apart.
-LEAST_GAP, GAP_IN_SPACINGS = 0.012, 1.5
-RIM_IN_SPACINGS = 0.9
+LEAST_GAP = 0.01
+RIM_IN_SPACINGS = 0.75
 COARSEST_SPACING = 0.011
 # A back side gets no more points than this. Holes get the scan's density, up to a share of its points.
 USUAL_MOST, MOST_SHARE, MOST_GENERATED = 16_384, 0.25, 1_000_000
@@ -63,9 +64,9 @@ class _Sheet(NamedTuple):
 def missing_surface(scan: Scan, landing: Landing, *, count: int | None, sample: bool) -> Missing:
     """The trusted surface that `scan` lacks: `count` points, or as many as match the scan's density."""
     rng, measured = np.random.default_rng(scan.seed), torch.from_numpy(scan.detail)
-    spacing = _spacing(measured)
+    spacing, reach = map(float, spacing_and_reach(measured[None]))
     gaps, nearest = _nearest(landing.points, measured)
-    lacking = gaps > max(LEAST_GAP, GAP_IN_SPACINGS * spacing)
+    lacking = gaps > max(LEAST_GAP, reach)
     certainty = float(landing.chances[lacking, 0].mean()) if lacking.sum() > len(gaps) // 10 else 1.0
 
     rim_gap = RIM_IN_SPACINGS * spacing
@@ -152,14 +153,6 @@ def _rays(scan: Scan, measured: Tensor, expected: Tensor) -> Rays | None:
         return None
     rays = Rays(torch.from_numpy(scan.enter(np.zeros((1, 3)))[0]), measured[:RAY_POINTS])
     return rays if rays.sees_all and rays.cross(expected).float().mean() < 0.05 else None
-
-
-def _spacing(points: Tensor) -> float:
-    """The root of the area that each of (N, 3) points has. Any first few are a sample of them."""
-    k = min(7, len(points) - 1)
-    return float(ops.knn(points[None, :256], points[None], k + 1)[0][0, :, -1].median()) * math.sqrt(
-        math.pi / k
-    )
 
 
 def _nearest(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
