@@ -39,6 +39,24 @@ def test_agrees_with_the_reference_at_any_size(kind, query_size, size, k, seed):
     check_sampling("numba", "cpu", kind, size, query_size, seed)
 
 
+@pytest.mark.parametrize("kind", ["scattered", "ties", "float64"])
+def test_every_length_of_list_agrees_with_the_reference(kind):
+    queries, points, *_ = clouds(kind, 40, 300)
+    expected = ops.knn_indices(queries, points, 41, backend="torch")
+    for k in range(1, 42):
+        assert torch.equal(ops.knn_indices(queries, points, k), expected[:, :, :k])
+
+
+def test_ties_at_distance_zero_survive_flushing_subnormal_numbers():
+    points = clouds("ties", 1, 300)[1]
+    expected = ops.knn_indices(points, points, 5, backend="torch")
+    torch.set_flush_denormal(True)
+    try:
+        assert torch.equal(ops.knn_indices(points, points, 5), expected)
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_a_large_cloud_agrees_with_scipy():
     queries, points, *_ = clouds("outlier", 2000, 100_000)
     expected, _ = KDTree(points[0]).query(queries[0], 2)

@@ -1,5 +1,7 @@
 """Exact k nearest neighbours. The 16 queries of a leaf walk the other cloud's tree together, one a lane."""
 
+import math
+
 import numpy as np
 
 from sumi_refiner.ops.numba_backend.compiling import helper, kernel
@@ -20,9 +22,11 @@ from sumi_refiner.ops.numba_backend.lanes import (
     store,
     where,
 )
+from sumi_refiner.ops.numba_backend.ranking import BLOCK, list_slots, load_key, store_key, take_in
 from sumi_refiner.ops.numba_backend.tree import NO_ROW, Tree, parent_and_lane, squared_distance, squared_gap
 
 STACK_SIZE = 8 * WIDTH  # A tree of int32 rows has at most 7 levels, each of which leaves 15 nodes waiting.
+QUEUE_SIZE = 2 * WIDTH  # Candidates wait in a ring for a block to fill. It has room for a leaf more.
 
 
 def search(queries: Tree, tree: Tree, indices: np.ndarray, part: int = 0, parts: int = 1) -> None:
@@ -34,11 +38,18 @@ def search(queries: Tree, tree: Tree, indices: np.ndarray, part: int = 0, parts:
         queries.rows[share],
         *tree,
         indices,
-        np.empty((k, WIDTH), tree.points.dtype),
+        _aligned((list_slots(k) + QUEUE_SIZE, 2, WIDTH), tree.points.dtype),
         np.empty((k, WIDTH), np.int32),
-        np.empty((WIDTH, WIDTH), tree.points.dtype),
+        _aligned((WIDTH, WIDTH), tree.points.dtype),
         np.empty(STACK_SIZE, np.int64),
     )
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return zeros that start on a cache line: a vector that straddles two is slow to write."""
+    size = math.prod(shape)
+    spare = np.zeros(size + 64, dtype)
+    return spare[-spare.ctypes.data % 64 // spare.itemsize :][:size].reshape(shape)
 
 
 @kernel
@@ -51,24 +62,26 @@ def _search(
     high: np.ndarray,
     lowest_rows: np.ndarray,
     indices: np.ndarray,
-    best: np.ndarray,
+    keys: np.ndarray,
     best_rows: np.ndarray,
     scratch: np.ndarray,
     stack: np.ndarray,
 ) -> None:
-    k, inner = len(best), len(low)
+    k, inner, slots = len(best_rows), len(low), len(keys) - QUEUE_SIZE
+    infinite, no_rows = spread(keys.dtype.type(np.inf)), spread(NO_ROW)
+    for slot in range(slots - k):
+        store_key(keys, slot, spread(keys.dtype.type(0)), spread(np.int32(0)))
     for packet in range(len(query_points)):
         queries = x, y, z = load_points(query_points, packet)
         packet_low = spread(smallest(x)), spread(smallest(y)), spread(smallest(z))
         packet_high = spread(largest(x)), spread(largest(y)), spread(largest(z))
         middle = load_one_point(query_points, packet, WIDTH // 2)
         # The k-th best so far, as a squared distance and a row: what a point has to beat.
-        limit, limit_rows = spread(best.dtype.type(np.inf)), spread(NO_ROW)
-        for rank in range(k):
-            store(best, rank, limit)
-            store(best_rows, rank, limit_rows)
+        limit, limit_rows = infinite, no_rows
+        for slot in range(slots - k, slots):
+            store_key(keys, slot, infinite, no_rows)
 
-        node = waiting = 0
+        node = waiting = queued = taken = 0
         while node >= 0:
             if node < inner:
                 lows, highs = load_points(low, node), load_points(high, node)
@@ -81,14 +94,19 @@ def _search(
                 limit, limit_rows = _keep_nearest(
                     queries, points, rows, node - inner, limit, limit_rows, scratch
                 )
-                store(best_rows, 0, limit_rows)
             else:
                 for lane in range(WIDTH):
                     distances = squared_distance(queries, load_one_point(points, node - inner, lane))
-                    row = load_one(rows, node - inner, lane)
-                    if as_bits(_beats(distances, row, limit, limit_rows) & (row < NO_ROW)):
-                        _insert(distances, row, best, best_rows)
-                        limit, limit_rows = load(best, k - 1), load(best_rows, k - 1)
+                    store_key(
+                        keys, slots + (queued & QUEUE_SIZE - 1), distances, load_one(rows, node - inner, lane)
+                    )
+                    queued += (as_bits(distances <= limit) != 0) & (
+                        rows[np.uint64(node - inner), lane] != NO_ROW
+                    )
+                while queued - taken >= BLOCK:
+                    take_in(keys, slots, slots + (taken & QUEUE_SIZE - 1))
+                    taken += BLOCK
+                limit, limit_rows = load_key(keys, slots - 1)
 
             node = -1
             while waiting:
@@ -101,13 +119,23 @@ def _search(
                     node = stack[waiting]
                     break
 
+        if k == 1:
+            store(best_rows, 0, where(limit_rows == NO_ROW, spread(np.int32(0)), limit_rows))
+        else:
+            if queued > taken:
+                for place in range(queued, taken + BLOCK):
+                    store_key(keys, slots + (place & QUEUE_SIZE - 1), infinite, no_rows)
+                take_in(keys, slots, slots + (taken & QUEUE_SIZE - 1))
+            found = spread(np.int32(0))
+            for rank in range(k):
+                ranked = load_key(keys, slots - k + rank)[1]
+                found = where(ranked == NO_ROW, found, ranked)
+                store(best_rows, rank, found)
         for lane in range(WIDTH):
             query = np.uint32(query_rows[packet, lane])
             if query != NO_ROW:
-                found = 0
                 for rank in range(k):
-                    found = found if best_rows[rank, lane] == NO_ROW else best_rows[rank, lane]
-                    indices[query, rank] = found
+                    indices[query, rank] = best_rows[rank, lane]
 
 
 @helper
@@ -149,21 +177,3 @@ def _keep_nearest(
     for lane in range(WIDTH):
         found = where(load(scratch, lane) == nearest, minimum(found, load_one(rows, leaf, lane)), found)
     return nearest, found
-
-
-@helper
-def _insert(distances: Lanes, row: Lanes, best: np.ndarray, best_rows: np.ndarray) -> None:
-    """Put a point into the sorted lists of the queries that want it: one step of an insertion sort."""
-    rank = len(best) - 1
-    here, here_rows = load(best, rank), load(best_rows, rank)
-    moves = _beats(distances, row, here, here_rows)
-    while rank:
-        ahead, ahead_rows = load(best, rank - 1), load(best_rows, rank - 1)
-        moves_on = _beats(distances, row, ahead, ahead_rows)
-        store(best, rank, where(moves_on, ahead, where(moves, distances, here)))
-        store(best_rows, rank, where(moves_on, ahead_rows, where(moves, row, here_rows)))
-        rank, here, here_rows, moves = rank - 1, ahead, ahead_rows, moves_on
-        if rank % 8 == 0 and not as_bits(moves):  # Asked rarely, since the branch is hard to predict.
-            return
-    store(best, 0, where(moves, distances, here))
-    store(best_rows, 0, where(moves, row, here_rows))
