@@ -6,9 +6,9 @@ To `torch.compile` each search is one opaque node with a known output shape.
 
 import functools
 import importlib
-import importlib.util
 import warnings
 from collections.abc import Callable
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -21,30 +21,52 @@ from sumi_refiner.ops.matching import match
 BACKENDS = ("torch", "numba", "triton", "pytorch3d")
 
 
-@functools.cache
-def load_backend(name: str | None, device_type: str) -> ModuleType:
-    """Import the back end called `name`, or the fastest one installed for this kind of device."""
+def load_backend(name: str | None, device: torch.device | str) -> ModuleType:
+    """Import the back end called `name`, or the fastest one that runs on `device`."""
+    device = torch.device(device)
     if name is None:
-        name = {"cpu": "numba"}.get(device_type, "torch")
-        if device_type == "cuda":
-            name = next(filter(_works_on_cuda, ["triton", "pytorch3d"]), name)
+        name = _fastest_on_cuda(device) if device.type == "cuda" else "numba"
+        # The others make the host wait, which a CUDA graph cannot hold.
+        if device.type == "cuda" and name != "triton" and torch.cuda.is_current_stream_capturing():
+            name = "torch"
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")
-    if name == "numba" and device_type != "cpu":
-        raise ValueError(f"the numba back end needs CPU tensors, got {device_type}")
+    return _imported("copying" if name == "numba" and device.type != "cpu" else name)
+
+
+@functools.cache
+def _imported(name: str) -> ModuleType:
     return importlib.import_module(f"sumi_refiner.ops.{name}_backend")
 
 
-def _works_on_cuda(name: str) -> bool:
-    """Try a back end once. Triton may lack a C compiler or refuse the card; pytorch3d may be a CPU build."""
-    if importlib.util.find_spec(name) is None:
-        return False
+@functools.cache
+def _fastest_on_cuda(device: torch.device) -> str:
+    """Try the back ends once on each card, and say why if the best one is passed over."""
+    faults = []
+    for name in ("triton", "pytorch3d"):
+        if (fault := _fault(name, device)) is None:
+            break
+        faults.append(f"{name} {fault}")
+    else:
+        name = "numba"
+    if faults:
+        instead = "run on the CPU" if name == "numba" else f"use {name}"
+        warnings.warn(f"searches on {device} {instead}, which is slower: {'; '.join(faults)}", stacklevel=1)
+    return name
+
+
+def _fault(name: str, device: torch.device) -> str | None:
+    """Triton may lack a C compiler or refuse the card; pytorch3d may be a CPU build."""
+    if find_spec(name) is None:
+        return "is not installed"
     try:
-        load_backend(name, "cuda").farthest_points(Batch(torch.zeros(1, 32, 3, device="cuda"), None), 2)
+        _imported(name).farthest_points(Batch(torch.zeros(1, 32, 3, device=device), None), 2)
     except Exception as error:
-        warnings.warn(f"the {name} back end cannot run here, so a slower one is used: {error}", stacklevel=1)
-        return False
-    return True
+        # torch's allocator, the driver and Triton each have their own type for this, but the same words.
+        if "out of memory" in str(error):
+            raise  # It says nothing of the back end, so the next call tries again.
+        return f"cannot run here ({error})"
+    return None
 
 
 def _prepared(points: Tensor, lengths: Tensor | None) -> Batch:
@@ -66,7 +88,7 @@ def _knn(
     k: int,
     backend: str | None,
 ) -> Tensor:
-    module = load_backend(backend, points.device.type)
+    module = load_backend(backend, points.device)
     return module.knn(_prepared(queries, query_lengths), _prepared(points, point_lengths), k)
 
 
@@ -77,7 +99,7 @@ def _nearest_both_ways(
     second_lengths: Tensor | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    module = load_backend(backend, first.device.type)
+    module = load_backend(backend, first.device)
     one, other = _prepared(first, first_lengths), _prepared(second, second_lengths)
     if hasattr(module, "nearest_both_ways"):  # It can share work between the two directions.
         return module.nearest_both_ways(one, other)
@@ -85,7 +107,7 @@ def _nearest_both_ways(
 
 
 def _farthest_points(points: Tensor, lengths: Tensor | None, count: int, backend: str | None) -> Tensor:
-    return load_backend(backend, points.device.type).farthest_points(_prepared(points, lengths), count)
+    return load_backend(backend, points.device).farthest_points(_prepared(points, lengths), count)
 
 
 def _matching(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sumi_refiner.ops.torch_backend import PAIRS_AT_ONCE
+from sumi_refiner.ops.torch_backend import pairs_at_once
 
 
 class DenseAuction:
@@ -37,6 +37,6 @@ class DenseAuction:
         """Return the (n, 2) lowest offers to (n, 3) `bidders`, and their goods."""
         found = [
             ((some[:, None] - self._goods).norm(dim=2) + self._prices).topk(2, largest=False)
-            for some in bidders.split(max(1, PAIRS_AT_ONCE // len(self._goods)))
+            for some in bidders.split(max(1, pairs_at_once(bidders) // len(self._goods)))
         ]
         return torch.cat([each.values for each in found]), torch.cat([each.indices for each in found])

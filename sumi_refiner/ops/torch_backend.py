@@ -1,11 +1,14 @@
-"""The plain-torch back end: the specification of the others, and the one for any other device."""
+"""The plain-torch back end: the specification of the others. It runs on any device, and never waits."""
 
 import torch
 from torch import Tensor
 
 from sumi_refiner.ops.clouds import Batch, real_rows
 
-PAIRS_AT_ONCE = 1 << 20
+
+def pairs_at_once(points: Tensor) -> int:
+    """How many pairs to compare in one operation: a CPU is bound by its cache, and a GPU by its launches."""
+    return 1 << 20 if points.is_cpu else 1 << 23
 
 
 def knn(queries: Batch, points: Batch, k: int) -> Tensor:
@@ -13,7 +16,7 @@ def knn(queries: Batch, points: Batch, k: int) -> Tensor:
     batch, rows, _ = points.points.shape
     usable = usable_rows(points)
     indices = queries.points.new_empty((*queries.points.shape[:2], min(k, rows)), dtype=torch.int64)
-    step = max(1, PAIRS_AT_ONCE // max(1, batch * rows))
+    step = max(1, pairs_at_once(points.points) // max(1, batch * rows))
     for some_queries, found in zip(queries.points.split(step, 1), indices.split(step, 1), strict=True):
         squared = _squared_distances(some_queries[:, :, None], points.points[:, None])
         squared = squared.where(usable[:, None], torch.inf)

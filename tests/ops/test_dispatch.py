@@ -1,26 +1,81 @@
+import functools
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from sumi_refiner import metrics, ops
 from sumi_refiner.ops import dispatch
-from tests.ops.cases import clouds
+from tests.ops.cases import check_chamfer, check_knn, check_sampling, clouds
 
 
-@pytest.mark.parametrize(("device", "name"), [("cpu", "numba"), ("mps", "torch")])
+def default_on(device):
+    return dispatch.load_backend(None, device).__name__.removeprefix("sumi_refiner.ops.")
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Cards that note each probe's device, and a Triton alone that raises the next of `errors`, if any."""
+    cards = SimpleNamespace(probed=[], errors=[], installed={"triton"}, capturing=False)
+
+    def sample(cloud, count):
+        cards.probed.append(str(cloud.points))
+        if cards.errors:
+            raise cards.errors.pop()
+
+    triton, imported = SimpleNamespace(__name__="triton_backend", farthest_points=sample), dispatch._imported
+    monkeypatch.setattr(dispatch, "_imported", lambda name: triton if name == "triton" else imported(name))
+    monkeypatch.setattr(dispatch, "_fastest_on_cuda", functools.cache(dispatch._fastest_on_cuda.__wrapped__))
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: name if name in cards.installed else None)
+    monkeypatch.setattr(torch, "zeros", lambda *shape, device: device)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: cards.capturing)
+    return cards
+
+
+@pytest.mark.parametrize(("device", "name"), [("cpu", "numba_backend"), ("mps", "copying_backend")])
 def test_default_back_end(device, name):
-    assert dispatch.load_backend(None, device).__name__ == f"sumi_refiner.ops.{name}_backend"
+    assert default_on(device) == name
 
 
-def test_numba_refuses_other_devices():
-    with pytest.raises(ValueError, match="needs CPU tensors"):
-        dispatch.load_backend("numba", "cuda")
+def test_without_triton_a_card_gets_the_cpus_searches_and_one_warning(cards):
+    cards.installed.clear()
+    with pytest.warns(UserWarning, match="cuda:1 run on the CPU.*triton is not installed") as caught:
+        assert default_on("cuda:1") == default_on("cuda:1") == "copying_backend"
+    assert len(caught) == 1
+    cards.capturing = True
+    assert default_on("cuda:1") == "torch_backend"
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where CUDA kernels cannot run")
-def test_a_cuda_back_end_that_cannot_run_is_passed_over_with_a_warning():
-    pytest.importorskip("triton")
-    with pytest.warns(UserWarning, match="back end cannot run here"):
-        assert dispatch.load_backend.__wrapped__(None, "cuda").__name__.endswith("torch_backend")
+def test_each_card_is_probed_once_and_on_its_own(cards):
+    cards.errors.append(RuntimeError("too old a card"))
+    with pytest.warns(UserWarning, match=r"triton cannot run here \(too old a card"):
+        assert default_on("cuda:2") == default_on("cuda:2") == "copying_backend"
+    assert default_on("cuda:1") == default_on("cuda:1") == "triton_backend"
+    assert cards.probed == ["cuda:2", "cuda:1"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.cuda.OutOfMemoryError("CUDA out of memory."), RuntimeError("Triton Error [CUDA]: out of memory")],
+)
+def test_a_lack_of_memory_is_not_held_against_a_back_end(cards, error):
+    cards.errors.append(error)
+    with pytest.raises(type(error), match="out of memory"):
+        default_on("cuda:1")
+    assert default_on("cuda:1") == "triton_backend"
+
+
+@pytest.mark.parametrize("device", ["cpu", *["mps"] * torch.backends.mps.is_available()])
+def test_searches_on_copies_agree_with_the_reference(monkeypatch, device):
+    try:
+        torch.zeros(1, device=device)
+    except RuntimeError:
+        pytest.skip("this virtual machine lists a GPU that it cannot use")
+    imported = dispatch._imported
+    monkeypatch.setattr(dispatch, "_imported", lambda name: imported(name.replace("numba", "copying")))
+    check_knn(None, device, "ragged", 20, 50, 4)
+    check_chamfer(None, device, "ragged", 20, 50)
+    check_sampling(None, device, "ragged", 50, 9)
 
 
 def test_everything_compiles_into_one_graph_for_any_size():
