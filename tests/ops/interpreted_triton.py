@@ -5,7 +5,8 @@ import torch
 
 from sumi_refiner import ops
 from sumi_refiner.ops import triton_backend
-from tests.ops.cases import KINDS, check_chamfer, check_knn, check_sampling
+from sumi_refiner.ops.clouds import Batch
+from tests.ops.cases import KINDS, check_chamfer, check_knn, check_sampling, clouds
 
 # The interpreter computes with numpy, which warns about the masked lanes' infinities.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -32,6 +33,17 @@ def test_tiles_of_several_steps(monkeypatch):
     monkeypatch.setattr(triton_backend, "PAIRS_WORTH_SORTING", 0)
     monkeypatch.setattr(triton_backend, "MOST_TILES", 4)
     check_knn("triton", "cpu", "far", 9, 200, 2)
+
+
+@pytest.mark.parametrize("boxed_at_once", [16, 128])
+def test_a_tiles_box_is_the_least_that_holds_its_usable_points(monkeypatch, boxed_at_once):
+    monkeypatch.setattr(triton_backend, "MOST_TILES", 2)
+    monkeypatch.setattr(triton_backend, "BOXED_AT_ONCE", boxed_at_once)
+    points = clouds("non-finite", 1, 120)[1]
+    tiled = triton_backend._tiled(Batch(points, None))
+    for cloud, order, boxes in zip(points, tiled.order, tiled.boxes, strict=True):
+        for tile, box in zip(cloud[order].split(64), boxes, strict=True):
+            assert torch.equal(box, torch.stack(tile[tile.isfinite().all(1)].aminmax(dim=0), 1))
 
 
 def test_more_neighbours_than_the_kernel_holds():

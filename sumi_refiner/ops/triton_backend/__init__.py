@@ -14,9 +14,10 @@ from sumi_refiner.ops.triton_backend.tiles import morton_keys, tile_boxes
 
 PAIRS_WORTH_SORTING = 1 << 28  # Below this, comparing every pair should cost less than the extra launches.
 MOST_TILES = 256
-MOST_NEIGHBOURS = 64  # More than these would not fit a thread's registers.
+MOST_NEIGHBOURS = 64  # Sixteen fit a thread's registers, and these spill a few hundred bytes.
 RESIDENT_BYTES = 1 << 15  # Of one coordinate of the points that sampling keeps in registers.
 KEYS_A_PROGRAM = 1024
+BOXED_AT_ONCE = 512
 
 
 class Tiled(NamedTuple):
@@ -66,8 +67,7 @@ def _tiled(cloud: Batch) -> Tiled:
     tile_size = max(STEP.value, triton.next_power_of_2(triton.cdiv(size, MOST_TILES)))
     tiles = triton.cdiv(size, tile_size)
     boxes = cloud.points.new_empty((batch, tiles, 3, 2))
-    warps = min(8, triton.cdiv(tile_size, 256))
-    _launch(tile_boxes, batch * tiles, *cloud, order, boxes, size, TILE=tile_size, num_warps=warps)
+    _launch(tile_boxes, batch * tiles, *cloud, order, boxes, size, tile_size, BLOCK=BOXED_AT_ONCE)
     return Tiled(*cloud, order, boxes, tile_size)
 
 

@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from sumi_refiner.ops.triton_backend.common import NO_ROW, cloud_length, load_points, load_rows, span
+from sumi_refiner.ops.triton_backend.common import (
+    INFINITY,
+    NO_ROW,
+    cloud_length,
+    load_points,
+    load_rows,
+    span,
+)
 
 LAST_CELL = tl.constexpr(1023)  # On each axis: ten bits.
 
@@ -45,28 +52,47 @@ def _spaced_bits(offset: tl.tensor, extent: tl.tensor) -> tl.tensor:
     return (cell | cell << 2) & 0x09249249
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["size", "tile_size"])
 def tile_boxes(
     points: tl.tensor,
     lengths: tl.tensor,
     order: tl.tensor,
     boxes: tl.tensor,
     size: tl.tensor,
-    TILE: tl.constexpr,
+    tile_size: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Write the low and high x, y and z of each TILE points in `order` into (B, tiles, 3, 2) `boxes`."""
-    tiles = tl.cdiv(size, TILE)
+    """Write the low and high x, y and z of each `tile_size` points in `order` into (B, tiles, 3, 2) `boxes`.
+
+    One program a tile. It reads BLOCK points at a time, as a large cloud's tile would not fit in registers.
+    """
+    tiles = tl.cdiv(size, tile_size)
     cloud = (tl.program_id(0) // tiles).to(tl.int64)
-    rows = load_rows(order, cloud, size, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE))
-    x, y, z, usable = load_points(points, cloud, size, cloud_length(lengths, cloud, size), rows)
+    length = cloud_length(lengths, cloud, size)
+    start = tl.program_id(0) % tiles * tile_size
+    end = tl.minimum(start + tile_size, size)
+    far = tl.full((), INFINITY, points.dtype.element_ty)
+    low_x, low_y, low_z, high_x, high_y, high_z = far, far, far, -far, -far, -far
+    for first in range(start, end, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        rows = load_rows(order, cloud, size, tl.where(places < end, places, size))
+        x, y, z, usable = load_points(points, cloud, size, length, rows)
+        low_x, high_x = _widened(low_x, high_x, x, usable)
+        low_y, high_y = _widened(low_y, high_y, y, usable)
+        low_z, high_z = _widened(low_z, high_z, z, usable)
     box = boxes + tl.program_id(0) * 6
-    _store_span(box, x, usable)
-    _store_span(box + 2, y, usable)
-    _store_span(box + 4, z, usable)
+    _store_interval(box, low_x, high_x)
+    _store_interval(box + 2, low_y, high_y)
+    _store_interval(box + 4, low_z, high_z)
 
 
 @triton.jit
-def _store_span(address: tl.tensor, values: tl.tensor, usable: tl.tensor) -> None:
-    low, high = span(values, usable)
+def _widened(low: tl.tensor, high: tl.tensor, values: tl.tensor, usable: tl.tensor) -> tuple:
+    least, greatest = span(values, usable)
+    return tl.minimum(low, least), tl.maximum(high, greatest)
+
+
+@triton.jit
+def _store_interval(address: tl.tensor, low: tl.tensor, high: tl.tensor) -> None:
     tl.store(address, low)
     tl.store(address + 1, high)
