@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
+from sumi_refiner._precision import is_autocasting, rounds_products
 from sumi_refiner.ops.clouds import gather_columns, real_rows
 
 SURFACE_POINTS = 1024
@@ -43,8 +44,10 @@ def as_coordinates(points: Tensor) -> Tensor:
 
 
 def transform(points: Tensor, matrices: Tensor) -> Tensor:
-    """`points @ matrices`, in full precision even under autocast."""
-    if not torch.is_autocast_enabled(points.device.type):  # The context costs more than a small product.
+    """`points @ matrices`, in full precision even under autocast or TF32."""
+    if rounds_products(points):  # The setting is shared by all threads, so it cannot be turned off for one.
+        return (points.double() @ matrices.double()).float()
+    if not is_autocasting(points):  # The context costs more than a small product.
         return points @ matrices
     with torch.autocast(points.device.type, enabled=False):
         return points @ matrices

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sumi_refiner import ops
+from sumi_refiner._precision import is_autocasting
 
 OCTAVES = 5
 
@@ -155,7 +156,7 @@ class PointEncoder(nn.Module):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if not torch.is_autocast_enabled(input.device.type) or input.dtype == torch.float64:
+    if not is_autocasting(input) or input.dtype == torch.float64:
         input = input.to(weight.dtype)
     return functional.linear(input, weight, bias)
 
