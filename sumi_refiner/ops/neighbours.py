@@ -73,12 +73,15 @@ def distances_both_ways(first: Batch, second: Batch, backend: str | None) -> tup
 def pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
     """Return the (B, N, k) distances from each query to the points that `indices` names."""
     # Channels first: a CPU cannot vectorise along an axis of three.
-    offsets = gather_columns(points.points, indices) - queries.points.mT.contiguous().unsqueeze(3)
+    found, origins = gather_columns(points.points, indices), queries.points.mT.contiguous().unsqueeze(3)
+    # With no gradient to keep, working in place spares two arrays that are larger than a CPU's cache.
+    in_place = not (found.requires_grad or origins.requires_grad)
+    offsets = found.sub_(origins) if in_place else found - origins
     if queries.lengths is not None:
         offsets = offsets.where(real_rows(queries.points, queries.lengths)[:, None, :, None], 0)
+    if in_place:
+        return offsets.square_().sum(1).sqrt_()
     squared = (offsets * offsets).sum(1)
-    if not squared.requires_grad:
-        return squared.sqrt()
     zero = squared == 0  # where the root's gradient would be infinite
     return squared.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 

@@ -117,6 +117,12 @@ def test_gradients_match_finite_differences(clouds):
     assert torch.autograd.gradcheck(lambda *pair: ops.knn(*pair, 2)[0], (queries, points))
 
 
+def test_distances_are_the_same_with_and_without_gradients(clouds):
+    queries, points = clouds
+    plain = ops.knn(queries, points, 3)[0]
+    assert torch.equal(ops.knn(queries.requires_grad_(), points, 3)[0], plain)
+
+
 def test_gradient_at_zero_distance_is_zero(clouds):
     points = clouds[0].requires_grad_()
     ops.nearest(points, points.detach())[0].sum().backward()

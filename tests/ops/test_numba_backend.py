@@ -47,6 +47,16 @@ def test_every_length_of_list_agrees_with_the_reference(kind):
         assert torch.equal(ops.knn_indices(queries, points, k), expected[:, :, :k])
 
 
+@pytest.mark.parametrize("lengths", [None, torch.tensor([300, 40])])
+@pytest.mark.parametrize("kind", ["scattered", "non-finite"])
+def test_a_cloud_searched_for_itself(kind, lengths):
+    points = clouds(kind, 1, 300)[1]
+    found, expected = (
+        ops.knn_indices(points, points, 9, point_lengths=lengths, backend=name) for name in ("numba", "torch")
+    )
+    assert torch.equal(found, expected)
+
+
 def test_ties_at_distance_zero_survive_flushing_subnormal_numbers():
     points = clouds("ties", 1, 300)[1]
     expected = ops.knn_indices(points, points, 5, backend="torch")

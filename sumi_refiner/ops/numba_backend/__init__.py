@@ -40,10 +40,15 @@ def _neighbours(first: Batch, second: Batch, k: int, both_ways: bool) -> tuple[T
     sides = [first, second] if both_ways else [first]
     found = [np.zeros((*side.points.shape[:2], k), np.int64) for side in sides]
     pairs = list(zip(_arrays(first), _arrays(second), strict=True))
+    same_points = first.points.is_set_to(second.points)
     threads = _threads(sum(len(one) * k + len(other) for one, other in pairs))
 
     def search_pair(cloud: int, threads: int) -> None:
-        trees = in_threads(build_tree, [(array,) for array in pairs[cloud]], threads)
+        one, other = pairs[cloud]
+        if same_points and len(one) == len(other):
+            trees = [build_tree(one)] * 2
+        else:
+            trees = in_threads(build_tree, [(one,), (other,)], threads)
         shares = [
             (trees[side], trees[1 - side], indices[cloud], part, threads)
             for side, indices in enumerate(found)

@@ -157,6 +157,15 @@ def root(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [lanes])
 
 
+@_operation(lambda lanes: LanesType(types.int32))
+def tag_with_lane(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
+    """Return integers that sort nearly as the non-negative `lanes` do, and equal their lane modulo 16."""
+    integers = ir.VectorType(ir.IntType(32), WIDTH)
+    bits = builder.bitcast(builder.fptrunc(lanes, ir.VectorType(ir.FloatType(), WIDTH)), integers)
+    # Without the sign, which a NaN may have.
+    return builder.or_(builder.and_(bits, integers([2**31 - WIDTH] * WIDTH)), integers(list(range(WIDTH))))
+
+
 @_operation(lambda mask: types.int64)
 def as_bits(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     """Pack a mask into an integer, with lane 0 as its lowest bit."""

@@ -16,7 +16,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
 from sumi_refiner.ops.numba_backend.compiling import helper
-from sumi_refiner.ops.numba_backend.lanes import WIDTH, LanesType, _operation
+from sumi_refiner.ops.numba_backend.lanes import WIDTH, LanesType, _operation, spread
+from sumi_refiner.ops.numba_backend.tree import NO_ROW
 
 BLOCK = 8
 MOST_SINGLES = 3  # Passing more keys than this one by one costs more than passing a padded block.
@@ -36,6 +37,15 @@ Key = list[ir.Value]  # One packed vector, or the distances and the rows.
 def list_slots(k: int) -> int:
     """Return how many slots a list of k keys takes. Those before the last k hold the lowest possible key."""
     return k if k > BLOCK and k % BLOCK <= MOST_SINGLES else k + -k % BLOCK
+
+
+@helper
+def clear(keys: np.ndarray, slots: int, k: int) -> None:
+    """Make the first `slots` slots an empty list of k keys, at infinity and with NO_ROW."""
+    for slot in range(slots - k):
+        store_key(keys, slot, spread(keys.dtype.type(0)), spread(np.int32(0)))
+    for slot in range(slots - k, slots):
+        store_key(keys, slot, spread(keys.dtype.type(np.inf)), spread(NO_ROW))
 
 
 @helper

@@ -1,6 +1,8 @@
-"""Exact k nearest neighbours. The 16 queries of a leaf walk the other cloud's tree together, one a lane."""
+"""Exact k nearest neighbours. The 16 queries of a leaf walk the other cloud's tree together, one a lane.
 
-import math
+They go depth first, to the child whose middle is nearest to their own, and pass over every box that cannot
+hold a better neighbour for any of them.
+"""
 
 import numpy as np
 
@@ -9,7 +11,6 @@ from sumi_refiner.ops.numba_backend.lanes import (
     WIDTH,
     Lanes,
     as_bits,
-    count_lanes,
     first_lane,
     largest,
     load,
@@ -20,36 +21,31 @@ from sumi_refiner.ops.numba_backend.lanes import (
     smallest,
     spread,
     store,
+    tag_with_lane,
     where,
 )
-from sumi_refiner.ops.numba_backend.ranking import BLOCK, list_slots, load_key, store_key, take_in
+from sumi_refiner.ops.numba_backend.ranking import BLOCK, clear, list_slots, load_key, store_key, take_in
 from sumi_refiner.ops.numba_backend.tree import NO_ROW, Tree, parent_and_lane, squared_distance, squared_gap
 
-STACK_SIZE = 8 * WIDTH  # A tree of int32 rows has at most 7 levels, each of which leaves 15 nodes waiting.
-QUEUE_SIZE = 2 * WIDTH  # Candidates wait in a ring for a block to fill. It has room for a leaf more.
+MOST_LEVELS = 8  # Of inner nodes, in a tree of int32 rows.
+QUEUE_SIZE = 2 * WIDTH  # Candidates wait in a ring until they fill a block. It has room for a leaf more.
 
 
 def search(queries: Tree, tree: Tree, indices: np.ndarray, part: int = 0, parts: int = 1) -> None:
     """Write the neighbours of the queries in one of `parts` shares into their rows of (N, k) `indices`."""
     share = slice(len(queries.rows) * part // parts, len(queries.rows) * (part + 1) // parts)
     k = indices.shape[1]
-    _search(
-        queries.points[share],
-        queries.rows[share],
-        *tree,
-        indices,
-        _aligned((list_slots(k) + QUEUE_SIZE, 2, WIDTH), tree.points.dtype),
-        np.empty((k, WIDTH), np.int32),
-        _aligned((WIDTH, WIDTH), tree.points.dtype),
-        np.empty(STACK_SIZE, np.int64),
-    )
+    floats = _aligned(MOST_LEVELS + WIDTH + 2 * (list_slots(k) + QUEUE_SIZE), tree.points.dtype)
+    gaps, scratch, keys = floats[:MOST_LEVELS], floats[MOST_LEVELS:][:WIDTH], floats[MOST_LEVELS + WIDTH :]
+    turns, found = np.empty((MOST_LEVELS, WIDTH), np.int32), np.empty((k, WIDTH), np.int32)
+    keys = keys.reshape(-1, 2, WIDTH)
+    _search(queries.points[share], queries.rows[share], *tree, indices, gaps, turns, keys, found, scratch)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Return zeros that start on a cache line: a vector that straddles two is slow to write."""
-    size = math.prod(shape)
-    spare = np.zeros(size + 64, dtype)
-    return spare[-spare.ctypes.data % 64 // spare.itemsize :][:size].reshape(shape)
+def _aligned(blocks: int, dtype: np.dtype) -> np.ndarray:
+    """Return (blocks, 16) that starts on a cache line: a vector that straddles two is slow to write."""
+    spare = np.empty((blocks + 1) * WIDTH, dtype)
+    return spare[-spare.ctypes.data % 64 // spare.itemsize :][: blocks * WIDTH].reshape(blocks, WIDTH)
 
 
 @kernel
@@ -62,99 +58,116 @@ def _search(
     high: np.ndarray,
     lowest_rows: np.ndarray,
     indices: np.ndarray,
+    gaps: np.ndarray,
+    turns: np.ndarray,
     keys: np.ndarray,
-    best_rows: np.ndarray,
+    found: np.ndarray,
     scratch: np.ndarray,
-    stack: np.ndarray,
 ) -> None:
-    k, inner, slots = len(best_rows), len(low), len(keys) - QUEUE_SIZE
-    infinite, no_rows = spread(keys.dtype.type(np.inf)), spread(NO_ROW)
-    for slot in range(slots - k):
-        store_key(keys, slot, spread(keys.dtype.type(0)), spread(np.int32(0)))
+    """For the children of each node on the way down, `gaps` holds the squared distances from the queries' box
+    and `turns` the order of visiting, or NO_ROW for no visit. `keys` holds the lists and then the queue.
+    """
+    k, inner, slots = len(found), len(low), len(keys) - QUEUE_SIZE
+    infinite, none = spread(keys.dtype.type(np.inf)), spread(NO_ROW)
     for packet in range(len(query_points)):
         queries = x, y, z = load_points(query_points, packet)
         packet_low = spread(smallest(x)), spread(smallest(y)), spread(smallest(z))
         packet_high = spread(largest(x)), spread(largest(y)), spread(largest(z))
-        middle = load_one_point(query_points, packet, WIDTH // 2)
-        # The k-th best so far, as a squared distance and a row: what a point has to beat.
-        limit, limit_rows = infinite, no_rows
-        for slot in range(slots - k, slots):
-            store_key(keys, slot, infinite, no_rows)
+        middle = _doubled_middle(packet_low, packet_high)
+        # What a point has to beat: each query's k-th best so far, as a squared distance and a row.
+        limit, limit_rows, widest_limit = infinite, none, infinite
+        if k > 1:
+            clear(keys, slots, k)
 
-        node = waiting = queued = taken = 0
-        while node >= 0:
-            if node < inner:
+        node = level = queued = taken = 0
+        entering = True
+        while level >= 0:
+            if entering:
                 lows, highs = load_points(low, node), load_points(high, node)
-                reachable = squared_gap(lows, highs, packet_low, packet_high) <= largest(limit)
-                children = as_bits(reachable & (load(lowest_rows, node) < NO_ROW))
-                waiting = _push(
-                    node, children, squared_gap(lows, highs, middle, middle), scratch, stack, waiting
-                )
-            elif k == 1:
-                limit, limit_rows = _keep_nearest(
-                    queries, points, rows, node - inner, limit, limit_rows, scratch
-                )
+                store(gaps, level, squared_gap(lows, highs, packet_low, packet_high))
+                order = tag_with_lane(squared_distance(_doubled_middle(lows, highs), middle))
+                store(turns, level, where(load(lowest_rows, node) < NO_ROW, order, none))
+                entering = False
+            waiting = where(load(gaps, level) <= widest_limit, load(turns, level), none)
+            turn = smallest(waiting)
+            if turn == NO_ROW:
+                node, level = parent_and_lane(node)[0], level - 1
+                continue
+            store(turns, level, where(waiting == turn, none, waiting))
+
+            lane = turn & WIDTH - 1
+            if _out_of_reach(queries, limit, limit_rows, low, high, lowest_rows, node, lane):
+                # The rest are mostly out of reach too, which is quicker to see of all at once than in turn.
+                rest = as_bits(load(turns, level) < NO_ROW)
+                while rest:
+                    lane, rest = first_lane(rest), rest & rest - 1
+                    beyond = _out_of_reach(queries, limit, limit_rows, low, high, lowest_rows, node, lane)
+                    turns[np.uint64(level), np.uint64(lane)] |= NO_ROW * beyond
+                continue
+            child = node * WIDTH + 1 + lane
+            if child < inner:
+                node, level, entering = child, level + 1, True
+                continue
+
+            leaf = child - inner
+            if k == 1:
+                limit, limit_rows = _keep_nearest(queries, points, rows, leaf, limit, limit_rows, scratch)
             else:
-                for lane in range(WIDTH):
-                    distances = squared_distance(queries, load_one_point(points, node - inner, lane))
-                    store_key(
-                        keys, slots + (queued & QUEUE_SIZE - 1), distances, load_one(rows, node - inner, lane)
-                    )
-                    queued += (as_bits(distances <= limit) != 0) & (
-                        rows[np.uint64(node - inner), lane] != NO_ROW
-                    )
+                here = load_points(points, leaf)
+                near = squared_gap(here, here, packet_low, packet_high) <= widest_limit
+                rest = as_bits(near & (load(rows, leaf) < NO_ROW))
+                while rest:
+                    lane, rest = first_lane(rest), rest & rest - 1
+                    distances = squared_distance(queries, load_one_point(points, leaf, lane))
+                    # Always written, and overwritten unless a query wants it: no branch could predict that.
+                    store_key(keys, _in_queue(slots, queued), distances, load_one(rows, leaf, lane))
+                    queued += as_bits(distances <= limit) != 0
                 while queued - taken >= BLOCK:
-                    take_in(keys, slots, slots + (taken & QUEUE_SIZE - 1))
+                    take_in(keys, slots, _in_queue(slots, taken))
                     taken += BLOCK
                 limit, limit_rows = load_key(keys, slots - 1)
+            widest_limit = spread(largest(limit))
 
-            node = -1
-            while waiting:
-                waiting -= 1
-                parent, lane = parent_and_lane(stack[waiting])
-                gaps = squared_gap(
-                    load_one_point(low, parent, lane), load_one_point(high, parent, lane), queries, queries
-                )
-                if as_bits(_beats(gaps, load_one(lowest_rows, parent, lane), limit, limit_rows)):
-                    node = stack[waiting]
-                    break
-
-        if k == 1:
-            store(best_rows, 0, where(limit_rows == NO_ROW, spread(np.int32(0)), limit_rows))
-        else:
-            if queued > taken:
-                for place in range(queued, taken + BLOCK):
-                    store_key(keys, slots + (place & QUEUE_SIZE - 1), infinite, no_rows)
-                take_in(keys, slots, slots + (taken & QUEUE_SIZE - 1))
-            found = spread(np.int32(0))
-            for rank in range(k):
-                ranked = load_key(keys, slots - k + rank)[1]
-                found = where(ranked == NO_ROW, found, ranked)
-                store(best_rows, rank, found)
+        if queued > taken:
+            for place in range(queued, taken + BLOCK):
+                store_key(keys, _in_queue(slots, place), infinite, none)
+            take_in(keys, slots, _in_queue(slots, taken))
+        farthest = spread(np.int32(0))
+        for rank in range(k):
+            ranked = limit_rows if k == 1 else load_key(keys, slots - k + rank)[1]
+            farthest = where(ranked == NO_ROW, farthest, ranked)
+            store(found, rank, farthest)
         for lane in range(WIDTH):
             query = np.uint32(query_rows[packet, lane])
             if query != NO_ROW:
                 for rank in range(k):
-                    indices[query, rank] = best_rows[rank, lane]
+                    indices[query, rank] = found[rank, lane]
 
 
 @helper
-def _beats(distances: Lanes, rows: Lanes, other_distances: Lanes, other_rows: Lanes) -> Lanes:
-    return (distances < other_distances) | ((distances == other_distances) & (rows < other_rows))
+def _doubled_middle(low: Lanes, high: Lanes) -> Lanes:
+    return low[0] + high[0], low[1] + high[1], low[2] + high[2]
 
 
 @helper
-def _push(node: int, children: int, gaps: Lanes, scratch: np.ndarray, stack: np.ndarray, waiting: int) -> int:
-    """Stack the `children` (a bit each) of `node` with the smallest gap on top, and return the new height."""
-    store(scratch, 0, gaps)
-    left = children
-    while left:
-        lane = first_lane(left)
-        left &= left - 1
-        gap = load_one(scratch, 0, lane)
-        below = as_bits(gap < gaps) | (as_bits(gap == gaps) & -(2 << lane))
-        stack[np.uint64(waiting + count_lanes(below & children))] = node * WIDTH + 1 + lane
-    return waiting + count_lanes(children)
+def _out_of_reach(
+    queries: Lanes,
+    limit: Lanes,
+    limit_rows: Lanes,
+    low: np.ndarray,
+    high: np.ndarray,
+    lowest_rows: np.ndarray,
+    node: int,
+    lane: int,
+) -> bool:
+    """Say whether no point under one child of `node` can beat any query's limit."""
+    gaps = squared_gap(load_one_point(low, node, lane), load_one_point(high, node, lane), queries, queries)
+    return as_bits((gaps < limit) | ((gaps == limit) & (load_one(lowest_rows, node, lane) < limit_rows))) == 0
+
+
+@helper
+def _in_queue(slots: int, place: int) -> int:
+    return slots + (place & QUEUE_SIZE - 1)
 
 
 @helper
