@@ -1,4 +1,4 @@
-"""The default's sampling beside the paper's, and both on a GPU: python -m benchmarks.network"""
+"""The network beside the paper's variant, at larger sizes and on a GPU: python -m benchmarks.network"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,12 +14,13 @@ from sumi_refiner.graphs import capture
 from sumi_refiner.metrics import chamfer_l1
 
 GPU_BATCH = 64
+MOST_GROWTH = 12  # Of the time, for ten times the points.
 
 
-def active(**options: str) -> SUMICompletion:
+def active(*sizes: int, **options: str) -> SUMICompletion:
     """A new model's last layers are zero, and would agree with anything."""
     torch.manual_seed(0)
-    model = SUMICompletion(**options)
+    model = SUMICompletion(*sizes, **options)
     for weight in model.parameters():
         if not weight.any():
             nn.init.normal_(weight, std=0.005)
@@ -50,6 +51,14 @@ def gpu_rows() -> Iterator[Row]:
         yield Row(f"SUMICompletion(), batch {batch}, bf16 graph", seconds, note=note, device="cuda")
 
 
+def growth_row(*sizes: int) -> Row:
+    """Time a network with these coarse, fine and dense counts beside the default."""
+    work = f"SUMICompletion{sizes}, one cloud"
+    ours, theirs = inference(active(*sizes), "cpu"), inference(active(), "cpu")
+    row = compare(work, ours, "SUMICompletion()", theirs, rounds=5)
+    return replace(row, note=f"{row.seconds / row.peer_seconds:.1f}x the time, of at most {MOST_GROWTH}x")
+
+
 def cpu_rows() -> Iterator[Row]:
     model, paper = active(), active(variant="paper")
     ours, theirs = inference(model, "cpu"), inference(paper, "cpu")
@@ -57,6 +66,8 @@ def cpu_rows() -> Iterator[Row]:
         "SUMICompletion(), one cloud", ours, "paper variant, 200 steps", theirs, target=50, rounds=1
     )
     yield replace(row, note=untrained(model, paper))
+    yield growth_row(1024, 2048, 163840)
+    yield growth_row(10240, 20480, 163840)
 
 
 if __name__ == "__main__":
