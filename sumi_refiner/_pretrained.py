@@ -22,7 +22,10 @@ WEIGHTS_FILE = "model.safetensors"
 # Which shapes a model has learned from. Every copy takes it along, so that none is scored on them.
 PROVENANCE_FILE = "trained_on.json"
 # What a config means when it lacks a setting whose default is otherwise.
-_WHEN_ABSENT = {"as_published": False}
+_WHEN_ABSENT: dict[str, dict[str, Any]] = {
+    "SUMIRefiner": {"as_published": False},
+    "SUMICompletion": {"as_published": False, "anchors": None},
+}
 
 ModuleT = TypeVar("ModuleT", bound="Pretrained")
 
@@ -138,7 +141,7 @@ def _read(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, torch.Tens
             f"{folder} has format version {version}, and {FORMAT_VERSION} is the latest known: "
             "upgrade sumi-refiner"
         )
-    return _WHEN_ABSENT | settings, {current_name(name): tensor for name, tensor in weights.items()}
+    return _WHEN_ABSENT[kind] | settings, {current_name(name): tensor for name, tensor in weights.items()}
 
 
 def _check_fit(

@@ -41,6 +41,7 @@ class SUMICompletion(Pretrained):
         frame: "data" trusts the clouds to be posed and scaled as in training, as a benchmark's are. "scan"
             finds position, size, heading and tilt from each scan, which needs only y to be roughly up.
         width, depth: of LSTNet's Transformer; the width is a multiple of 8.
+        anchors: the most keypoints that attention reads, which keeps the time linear. None reads them all.
         variant, refiner_width, num_train_timesteps, num_inference_steps, scheduler, as_published: as for
             `SUMIRefiner`.
     """
@@ -58,6 +59,7 @@ class SUMICompletion(Pretrained):
         width: int | None = None,
         refiner_width: int | None = None,
         depth: int | None = None,
+        anchors: int | None = 256,
         num_train_timesteps: int | None = None,
         num_inference_steps: int | None = None,
         scheduler: Scheduler | dict[str, Any] | None = None,
@@ -72,9 +74,11 @@ class SUMICompletion(Pretrained):
         check_choice("variant", variant, tuple(name for name, design in VARIANTS.items() if design.UPSAMPLES))
         check_multiple("width", width, 8, high=MOST_CHANNELS)
         check_count("depth", depth, high=MOST_LAYERS)
+        if anchors is not None:
+            check_count("anchors", anchors)
 
         by_point = VARIANTS[variant].READS_COARSE_FEATURES
-        self.coarse = LSTNet(coarse_points // (IMAGES + 1), width, depth, SYMMETRY_WIDTH)
+        self.coarse = LSTNet(coarse_points // (IMAGES + 1), width, depth, SYMMETRY_WIDTH, anchors)
         self.point_features = nn.Linear(width, (IMAGES + 1) * SYMMETRY_WIDTH) if by_point else None
         self.fine = SUMIRefiner(
             width,
@@ -100,6 +104,7 @@ class SUMICompletion(Pretrained):
             "dense_points": dense_points,
             "width": width,
             "depth": depth,
+            "anchors": anchors,
         }
 
     @property
@@ -140,7 +145,7 @@ class SUMICompletion(Pretrained):
             )
         fine = self.fine(
             coarse.points,
-            coarse.keypoint_features,
+            coarse.keypoint_features[:, : self.coarse.anchors],
             coarse.symmetry_features,
             coarse_features=point_features,
             target=target,

@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sumi_refiner import SUMICompletion, diffusion
 from sumi_refiner.metrics import chamfer_l1
+from sumi_refiner.nn import attention
 from tests.networks import (
     EXPORT_OPTIONS,
     UPSAMPLING,
@@ -19,6 +20,23 @@ def test_the_defaults_are_the_papers_size():
     with torch.no_grad():
         clouds = SUMICompletion().eval()(random_cloud(2048, batch=1))
     assert [cloud.shape for cloud in clouds] == [(1, 1024, 3), (1, 2048, 3), (1, 16384, 3)]
+
+
+def test_ten_times_the_points_take_at_most_ten_times_the_attention(monkeypatch):
+    attend, pairs = attention._attend, []
+
+    def counted(query, key, *others):
+        pairs[-1] += query.shape[2] * key.shape[2]
+        return attend(query, key, *others)
+
+    monkeypatch.setattr(attention, "_attend", counted)
+    for count in (1024, 10240):
+        pairs.append(0)
+        with torch.no_grad():
+            SUMICompletion(count, count, count, width=8, depth=1, refiner_width=16)(
+                random_cloud(300, batch=1)
+            )
+    assert 0 < pairs[1] <= 10 * pairs[0]
 
 
 def test_the_loss_is_equation_6():

@@ -46,6 +46,19 @@ def test_a_mismatch_names_the_setting(change, message, tmp_path):
         SUMIRefiner.from_pretrained(tmp_path)
 
 
+def test_a_model_saved_with_no_anchors_attends_to_every_keypoint(tmp_path):
+    sizes = {"coarse_points": 2048, "dense_points": 2048, "width": 8, "depth": 1, "refiner_width": 16}
+    model, scan = disturbed(SUMICompletion(**sizes, anchors=512)).eval(), random_cloud(600, batch=1)
+    model.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(
+        json.dumps(
+            {name: value for name, value in json.loads(config.read_text()).items() if name != "anchors"}
+        )
+    )
+    assert torch.equal(SUMICompletion.from_pretrained(tmp_path)(scan).dense, model(scan).dense)
+
+
 def test_missing_and_damaged_weights_are_errors(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no config\.json"):
         SUMIRefiner.from_pretrained(tmp_path)

@@ -28,7 +28,7 @@ SPACING = 0.05  # Between the fine points of a shape of unit size.
 
 
 class CoarseShape(NamedTuple):
-    """P_c (B, 4 * K, 3), and F_k and F_s with a row for each keypoint."""
+    """P_c (B, 4 * K, 3), F_k with a row for each keypoint, and F_s with one for each anchor."""
 
     points: Tensor
     keypoint_features: Tensor
@@ -40,11 +40,15 @@ class LSTNet(nn.Module):
 
     The transforms start as the two upright mirrors and the point reflection through the scan's middle,
     which is already a fair guess for a scan that is square to the axes.
+
+    Attention reads only the first `anchors` keypoints, which are evenly spread, or all if that is None.
     """
 
-    def __init__(self, keypoints: int, width: int, depth: int, symmetry_width: int) -> None:
+    def __init__(
+        self, keypoints: int, width: int, depth: int, symmetry_width: int, anchors: int | None
+    ) -> None:
         super().__init__()
-        self.keypoints = keypoints
+        self.keypoints, self.anchors = keypoints, anchors
         self.patch_encoder = mlp(9, PATCH_WIDTH, PATCH_WIDTH)
         self.read = Linear(PATCH_WIDTH + 4 * PLANE_FEATURES, width)
         self.position = PositionEmbedding(9, width)
@@ -65,7 +69,9 @@ class LSTNet(nn.Module):
 
         place = torch.cat([2 * keypoints, 2 * centred / (size + SPACING), size.expand_as(centred)], dim=2)
         features = self.position(place) + self.read(self._describe(keypoints, surface, middle))
-        scope = Scope(bias=_nearness_bias(centred, images))
+        scope = Scope(bias=_nearness_bias(centred, images, centred[:, : self.anchors]))
+        if self.anchors is not None and self.anchors < self.keypoints:
+            scope = scope._replace(anchors=rows[:, : self.anchors])
         for layer in self.layers:
             features = layer(features, scope=scope)
         features = self.norm(features)
@@ -74,7 +80,7 @@ class LSTNet(nn.Module):
         moves = (centred[:, :, None, :, None] * affine[:, :, :, :3]).sum(dim=3) + affine[:, :, :, 3]
         images = images + moves + middle[:, None]
         points = torch.cat([images.transpose(1, 2).flatten(1, 2), keypoints], dim=1)
-        return CoarseShape(points, features, self.symmetry_encoder(2 * images.flatten(2)))
+        return CoarseShape(points, features, self.symmetry_encoder(2 * images[:, : self.anchors].flatten(2)))
 
     def _describe(self, keypoints: Tensor, surface: Surface, middle: Tensor) -> Tensor:
         """The patch around each keypoint, and how well each mirror image of the scan fits there."""
@@ -89,10 +95,10 @@ class LSTNet(nn.Module):
         return torch.cat([patches, description.mT.to(patches.dtype)], dim=2)
 
 
-def _nearness_bias(keypoints: Tensor, images: Tensor) -> Tensor:
-    """(B, HEADS, K, K): heads that look around a keypoint at four scales, around its images, or anywhere."""
+def _nearness_bias(keypoints: Tensor, images: Tensor, anchors: Tensor) -> Tensor:
+    """(B, HEADS, K, A): heads that look around a keypoint at four scales, around its images, or anywhere."""
     sources = torch.cat([keypoints[:, None], images.transpose(1, 2)], dim=1)
     with torch.autocast(keypoints.device.type, enabled=False):
-        distances = torch.cdist(sources, keypoints[:, None])
+        distances = torch.cdist(sources, anchors[:, None])
     near = distances[:, :1]
     return torch.cat([-24 * near, -12 * near, -6 * near, -2 * near, -10 * distances[:, 1:], 0 * near], dim=1)
