@@ -35,12 +35,16 @@ def cpu_rows() -> Iterator[Row]:
     for size, target_size in SIZES:
         for place in PLACES:
             yield chamfer_row(size, target_size, place, target=2)
-    yield knn_row(2048, 16, target=2)
+    for size in (2048, 16384):
+        for k in (2, 9, 16, 32):
+            yield knn_row(size, k, target=4 if k == 16 else None)
+    for query_size, size in [(2048, 16384), (16384, 2048), (16384, 16384)]:
+        yield knn_row(size, 16, query_size)
     for size, count in SAMPLINGS:
         yield sampling_row(size, count, target=2)
-    yield knn_row(16384, 16)
     for size in (100_000, 1_000_000):
         yield chamfer_row(size, size, "near", rounds=3)
+        yield knn_row(size, 16, rounds=3)
         yield sampling_row(size, 16384, rounds=3)
 
 
@@ -77,16 +81,19 @@ def chamfer_row(size: int, target_size: int, place: str, **options: float) -> Ro
     return compare(f"Chamfer {size:,} x {target_size:,}, {place}", ours, "pykdtree", theirs, **options)
 
 
-def knn_row(size: int, k: int, **options: float) -> Row:
+def knn_row(size: int, k: int, query_size: int | None = None, **options: float | None) -> Row:
+    """Search a cloud for its own points, or for `query_size` others from the same surface."""
     cloud = surface(size, 0)[None]
-    array = cloud[0].numpy()
+    queries = cloud if query_size is None else surface(query_size, 1)[None]
+    array, query_array = cloud[0].numpy(), queries[0].numpy()
 
     def theirs() -> tuple:
-        return KDTree(array).query(array, k)
+        return KDTree(array).query(query_array, k)
 
-    ours = functools.partial(ops.knn, cloud, cloud, k)
+    ours = functools.partial(ops.knn, queries, cloud, k)
     torch.testing.assert_close(ours()[0][0].numpy(), theirs()[0], rtol=1e-5, atol=0)
-    return compare(f"kNN {k} of {size:,}", ours, "pykdtree", theirs, **options)
+    work = f"kNN {k} of {size:,}" + ("" if query_size is None else f", for {query_size:,} other points")
+    return compare(work, ours, "pykdtree", theirs, **options)
 
 
 def sampling_row(size: int, count: int, **options: float) -> Row:
