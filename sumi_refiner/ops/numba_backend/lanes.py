@@ -31,7 +31,7 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), WIDTH))
 
 
-def _operation(result_type: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def operation(result_type: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Make a numba function of `emit(builder, *values)`; `result_type` maps argument types to its type."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -97,67 +97,67 @@ def _reduce(builder: ir.IRBuilder, symbol: str, vector: ir.Value) -> ir.Value:
     return builder.extract_element(vector, ir.IntType(32)(0))
 
 
-@_operation(lambda scalar: LanesType(scalar))
+@operation(lambda scalar: LanesType(scalar))
 def spread(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     """Copy a scalar to every lane."""
     return _spread(builder, scalar)
 
 
-@_operation(lambda array, block: LanesType(array.dtype))
+@operation(lambda array, block: LanesType(array.dtype))
 def load(builder: ir.IRBuilder, data: ir.Value, block: ir.Value) -> ir.Value:
     """Read the block-th 16 numbers of an array."""
     return builder.load(_as_vector(builder, _address(builder, data, block)), align=4)
 
 
-@_operation(lambda array, block, lanes: types.none if lanes.dtype == array.dtype else None)
+@operation(lambda array, block, lanes: types.none if lanes.dtype == array.dtype else None)
 def store(builder: ir.IRBuilder, data: ir.Value, block: ir.Value, lanes: ir.Value) -> None:
     """Write the block-th 16 numbers of an array."""
     builder.store(lanes, _as_vector(builder, _address(builder, data, block)), align=4)
 
 
-@_operation(lambda array, block, lane: LanesType(array.dtype))
+@operation(lambda array, block, lane: LanesType(array.dtype))
 def load_one(builder: ir.IRBuilder, data: ir.Value, block: ir.Value, lane: ir.Value) -> ir.Value:
     """Read one number of the block-th 16 into every lane."""
     return _spread(builder, builder.load(builder.gep(_address(builder, data, block), [lane])))
 
 
-@_operation(lambda array, block: types.UniTuple(LanesType(array.dtype), 3))
+@operation(lambda array, block: types.UniTuple(LanesType(array.dtype), 3))
 def load_points(builder: ir.IRBuilder, data: ir.Value, block: ir.Value) -> list[ir.Value]:
     """Read the (x, y, z) of 16 points from a (blocks, 3, 16) array."""
     addresses = [_address(builder, data, block, 3, axis) for axis in range(3)]
     return [builder.load(_as_vector(builder, address), align=4) for address in addresses]
 
 
-@_operation(lambda array, block, lane: types.UniTuple(LanesType(array.dtype), 3))
+@operation(lambda array, block, lane: types.UniTuple(LanesType(array.dtype), 3))
 def load_one_point(builder: ir.IRBuilder, data: ir.Value, block: ir.Value, lane: ir.Value) -> list[ir.Value]:
     """Read the (x, y, z) of one point of a (blocks, 3, 16) array into every lane."""
     addresses = [builder.gep(_address(builder, data, block, 3, axis), [lane]) for axis in range(3)]
     return [_spread(builder, builder.load(address)) for address in addresses]
 
 
-@_operation(lambda mask, chosen, other: chosen if chosen == other else None)
+@operation(lambda mask, chosen, other: chosen if chosen == other else None)
 def where(builder: ir.IRBuilder, mask: ir.Value, chosen: ir.Value, other: ir.Value) -> ir.Value:
     return builder.select(mask, chosen, other)
 
 
-@_operation(lambda lanes: lanes.dtype)
+@operation(lambda lanes: lanes.dtype)
 def smallest(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     return _reduce(builder, "<", lanes)
 
 
-@_operation(lambda lanes: lanes.dtype)
+@operation(lambda lanes: lanes.dtype)
 def largest(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     return _reduce(builder, ">", lanes)
 
 
-@_operation(lambda lanes: lanes)
+@operation(lambda lanes: lanes)
 def root(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     name = f"llvm.sqrt.v{WIDTH}{lanes.type.element.intrinsic_name}"
     signature = ir.FunctionType(lanes.type, [lanes.type])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [lanes])
 
 
-@_operation(lambda lanes: LanesType(types.int32))
+@operation(lambda lanes: LanesType(types.int32))
 def tag_with_lane(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     """Return integers that sort nearly as the non-negative `lanes` do, and equal their lane modulo 16."""
     integers = ir.VectorType(ir.IntType(32), WIDTH)
@@ -166,19 +166,19 @@ def tag_with_lane(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     return builder.or_(builder.and_(bits, integers([2**31 - WIDTH] * WIDTH)), integers(list(range(WIDTH))))
 
 
-@_operation(lambda mask: types.int64)
+@operation(lambda mask: types.int64)
 def as_bits(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     """Pack a mask into an integer, with lane 0 as its lowest bit."""
     return builder.zext(builder.bitcast(mask, ir.IntType(WIDTH)), ir.IntType(64))
 
 
-@_operation(lambda bits: types.int64)
+@operation(lambda bits: types.int64)
 def first_lane(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     """Return the position of the lowest set bit."""
     return builder.cttz(bits, ir.IntType(1)(0))
 
 
-@_operation(lambda bits: types.int64)
+@operation(lambda bits: types.int64)
 def count_lanes(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return builder.ctpop(bits)
 

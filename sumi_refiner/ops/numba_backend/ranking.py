@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
 from sumi_refiner.ops.numba_backend.compiling import helper
-from sumi_refiner.ops.numba_backend.lanes import WIDTH, LanesType, _operation, spread
+from sumi_refiner.ops.numba_backend.lanes import WIDTH, LanesType, operation, spread
 from sumi_refiner.ops.numba_backend.tree import NO_ROW
 
 BLOCK = 8
@@ -61,7 +61,7 @@ def take_in(keys: np.ndarray, slots: int, candidates: int) -> None:
         _merge_single(keys, start)
 
 
-@_operation(lambda keys, slot, distances, rows: types.none)
+@operation(lambda keys, slot, distances, rows: types.none)
 def store_key(
     builder: ir.IRBuilder, keys: ir.Value, slot: ir.Value, distances: ir.Value, rows: ir.Value
 ) -> None:
@@ -74,7 +74,7 @@ def store_key(
         builder.store(word, address, align=4)
 
 
-@_operation(lambda keys, slot: types.Tuple([LanesType(keys.dtype), LanesType(types.int32)]))
+@operation(lambda keys, slot: types.Tuple([LanesType(keys.dtype), LanesType(types.int32)]))
 def load_key(builder: ir.IRBuilder, keys: ir.Value, slot: ir.Value) -> list[ir.Value]:
     """Return the distances and the rows in a slot."""
     floats = ir.VectorType(keys.type.pointee, WIDTH)
@@ -90,7 +90,7 @@ def load_key(builder: ir.IRBuilder, keys: ir.Value, slot: ir.Value) -> list[ir.V
     return [builder.bitcast(builder.sub(high, _INTEGERS([_BIAS] * WIDTH)), floats), rows]
 
 
-@_operation(lambda keys, start, candidates: types.none)
+@operation(lambda keys, start, candidates: types.none)
 def _keep_lowest(builder: ir.IRBuilder, keys: ir.Value, start: ir.Value, candidates: ir.Value) -> None:
     """Replace the sorted block at `start` with the lowest of its keys and the unsorted `candidates`."""
     slots = _run(builder, start, BLOCK) + _run(builder, candidates, BLOCK)
@@ -98,13 +98,13 @@ def _keep_lowest(builder: ir.IRBuilder, keys: ir.Value, start: ir.Value, candida
     _apply(builder, keys, slots, network, kept=BLOCK)
 
 
-@_operation(lambda keys, start: types.none)
+@operation(lambda keys, start: types.none)
 def _merge_blocks(builder: ir.IRBuilder, keys: ir.Value, start: ir.Value) -> None:
     """Sort the two sorted blocks that follow each other from `start`."""
     _apply(builder, keys, _run(builder, start, 2 * BLOCK), _merging(range(2 * BLOCK)), kept=2 * BLOCK)
 
 
-@_operation(lambda keys, start: types.none)
+@operation(lambda keys, start: types.none)
 def _merge_single(builder: ir.IRBuilder, keys: ir.Value, start: ir.Value) -> None:
     """Move the key at `start` to its place in the sorted block after it."""
     network = [(place, place + 1) for place in range(BLOCK)]
