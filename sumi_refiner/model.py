@@ -58,6 +58,7 @@ class SUMICompletion(Pretrained):
             and alternative shapes. It needs `frame="scan"`.
         finds_up: carry an `up_finder`, by which `complete` turns a scan upright. It does not train with the rest.
         width, depth: of LSTNet's Transformer; the width is a multiple of 8.
+        anchors: the most keypoints that attention reads, which keeps the time linear. None reads them all.
         variant, refiner_width, num_train_timesteps, num_inference_steps, scheduler, as_published: as for
             `SUMIRefiner`.
     """
@@ -77,6 +78,7 @@ class SUMICompletion(Pretrained):
         width: int | None = None,
         refiner_width: int | None = None,
         depth: int | None = None,
+        anchors: int | None = 256,
         num_train_timesteps: int | None = None,
         num_inference_steps: int | None = None,
         scheduler: Scheduler | dict[str, Any] | None = None,
@@ -95,9 +97,11 @@ class SUMICompletion(Pretrained):
             raise ValueError("finds_up=True needs surface=True")
         if surface and frame != "scan":
             raise ValueError(f'surface=True needs frame="scan", got {frame!r}')
+        if anchors is not None:
+            check_count("anchors", anchors)
 
         by_point = VARIANTS[variant].READS_COARSE_FEATURES
-        self.coarse = LSTNet(coarse_points // (IMAGES + 1), width, depth, SYMMETRY_WIDTH)
+        self.coarse = LSTNet(coarse_points // (IMAGES + 1), width, depth, SYMMETRY_WIDTH, anchors)
         self.point_features = nn.Linear(width, (IMAGES + 1) * SYMMETRY_WIDTH) if by_point else None
         self.fine = SUMIRefiner(
             width,
@@ -128,6 +132,7 @@ class SUMICompletion(Pretrained):
             "dense_points": dense_points,
             "width": width,
             "depth": depth,
+            "anchors": anchors,
         }
 
     @property
@@ -175,7 +180,7 @@ class SUMICompletion(Pretrained):
         def refined(points: Tensor) -> Refinement:
             return self.fine(
                 points,
-                coarse.keypoint_features,
+                coarse.keypoint_features[:, : self.coarse.anchors],
                 coarse.symmetry_features,
                 coarse_features=self._point_features(coarse),
                 target=target,
