@@ -1,0 +1,65 @@
+"""From a depth frame of a table to a watertight mesh of each object on it.
+
+    pip install open3d
+    python examples/depth_frame.py FRAME.pcd -o meshes
+
+The frame is in metres, in the camera's frame. Open3D splits it and makes the meshes.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import open3d as o3d
+
+from sumi_refiner import CompletedScan, complete_scans, io
+
+
+def objects_on_table(frame: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """Split (N, 3) points into the objects that stand on the largest plane, and give that plane's normal."""
+    frame = frame[np.linalg.norm(frame, axis=1) < 1.5]  # Further away is background.
+    o3d.utility.random.seed(0)
+    plane, on_plane = cloud_of(frame).segment_plane(distance_threshold=0.004, ransac_n=3, num_iterations=1000)
+    plane = np.sign(plane[3]) * plane  # The camera is above the table.
+    above = frame[frame @ plane[:3] + plane[3] > 0.008]
+    labels = np.array(cloud_of(above).cluster_dbscan(eps=0.008, min_points=12))
+    parts = [above[labels == label] for label in range(labels.max() + 1)]
+    low, high = np.quantile(frame[on_plane], [0.01, 0.99], axis=0)
+
+    def stands_on_table(part: np.ndarray) -> bool:
+        heights = part @ plane[:3] + plane[3]
+        foot = part.mean(axis=0) - heights.mean() * plane[:3]
+        return len(part) > 800 and heights.min() < 0.02 and bool(((low < foot) & (foot < high)).all())
+
+    return list(filter(stands_on_table, parts)), plane[:3]
+
+
+def watertight_mesh(result: CompletedScan) -> o3d.geometry.TriangleMesh:
+    cloud = cloud_of(result.points)
+    cloud.normals = o3d.utility.Vector3dVector(result.normals.astype(np.float64))
+    mesh, _ = o3d.geometry.TriangleMesh.create_from_point_cloud_poisson(cloud, depth=6, scale=1.4)
+    pieces, _, areas = map(np.array, mesh.cluster_connected_triangles())
+    mesh.remove_triangles_by_mask(pieces != areas.argmax())
+    return mesh.remove_unreferenced_vertices()
+
+
+def cloud_of(points: np.ndarray) -> o3d.geometry.PointCloud:
+    return o3d.geometry.PointCloud(o3d.utility.Vector3dVector(points))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("frame", type=Path)
+    parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
+    arguments = parser.parse_args()
+
+    scans, up = objects_on_table(io.read_points(arguments.frame))
+    arguments.output.mkdir(parents=True)
+    for number, result in enumerate(complete_scans(scans, up=up, sensor=(0, 0, 0))):
+        path = arguments.output / f"object-{number}.ply"
+        o3d.io.write_triangle_mesh(str(path), watertight_mesh(result))
+        print(f"wrote {path}", *result.notes, sep="; ")
+
+
+if __name__ == "__main__":
+    main()
