@@ -10,7 +10,9 @@ from sumi_refiner import ops
 from sumi_refiner.geometry.surface import fit_planes, neighbour_offsets
 from sumi_refiner.ops.numba_backend.compiling import kernel
 
-LINKS = 9
+LINKS = 12
+STEEPEST = 0.7
+OVERLAP = 1.4
 # With this many darts for each point wanted, they land `SPACING_IN_RADII` apart, as the root of area per point.
 DARTS, SPACING_IN_RADII = 4, 1.4
 
@@ -50,7 +52,8 @@ class Web(NamedTuple):
             first * self.links.shape[1] + (uniform[1:3] * self.usable[first]).long()
         ]
         low, high = torch.minimum(uniform[3], uniform[4]), torch.maximum(uniform[3], uniform[4])
-        return Blend(torch.cat([first[None], others]).T, torch.stack([low, high - low, 1 - high]).T)
+        weights = (torch.stack([low, high - low, 1 - high]) - 1 / 3) * OVERLAP + 1 / 3
+        return Blend(torch.cat([first[None], others]).T, weights.T)
 
 
 def web(outline: Tensor, count: int, reach: float) -> Web:
@@ -61,7 +64,7 @@ def web(outline: Tensor, count: int, reach: float) -> Web:
     normals = fit_planes(offsets[None, :, :6])[1][0]
     lengths = offsets.square().sum(dim=0).sqrt()
     # A link that leaves a flat sheet steeply is a bridge to another, such as the far side of a plate.
-    usable = ((lengths < reach) & ((offsets * normals[:, None]).sum(dim=0).abs() <= 0.55 * lengths)).T
+    usable = ((lengths < reach) & ((offsets * normals[:, None]).sum(dim=0).abs() <= STEEPEST * lengths)).T
     links = links.gather(1, (~usable).to(torch.uint8).argsort(dim=1, stable=True))
     counts = usable.sum(dim=1)
     areas = lengths[:6].clamp(max=reach).square().mean(dim=0) * (counts >= 2)
@@ -75,16 +78,18 @@ def smoothed(points: Tensor, support: Tensor, k: int) -> Tensor:
     return points + (normals * (normals * to_centroid).sum(dim=1, keepdim=True) * flatness)[0].T
 
 
-def spread_out(points: Tensor, radius: float) -> Tensor:
-    """The rows of those (N, 3) points that are at least `radius` from every earlier one that is kept."""
+def spread_out(points: Tensor, radius: float | Tensor) -> Tensor:
+    """The rows of those (N, 3) points that are at least their `radius`, one or (N,), from each earlier one kept."""
+    radii = torch.as_tensor(radius).expand(len(points))
+    cell = 2 * float(radii.max()) if len(points) else 1
     heads = np.full(2 ** (len(points).bit_length() + 1), -1, np.int32)
-    kept = _spread_out((points / (2 * radius)).contiguous().numpy(), heads)
+    kept = _spread_out((points / cell).contiguous().numpy(), (radii / cell).square().numpy(), heads)
     return torch.from_numpy(np.flatnonzero(kept))
 
 
 @kernel
-def _spread_out(points: np.ndarray, heads: np.ndarray) -> np.ndarray:
-    """The radius is 0.5, so a ball meets eight unit cells. Each cell hashes to a list that `heads` starts."""
+def _spread_out(points: np.ndarray, squared_radii: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    """No radius is over 0.5, so a ball meets eight unit cells. Each hashes to a list that `heads` starts."""
     following, kept, mask = np.empty(len(points), np.int32), np.zeros(len(points), np.bool_), len(heads) - 1
     for row in range(len(points)):
         x, y, z = points[row, 0], points[row, 1], points[row, 2]
@@ -98,7 +103,7 @@ def _spread_out(points: np.ndarray, heads: np.ndarray) -> np.ndarray:
             while free and other >= 0:
                 free = (points[other, 0] - x) ** 2 + (points[other, 1] - y) ** 2 + (
                     points[other, 2] - z
-                ) ** 2 >= 0.25
+                ) ** 2 >= squared_radii[row]
                 other = following[other]
             if not free:
                 break

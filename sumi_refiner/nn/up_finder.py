@@ -16,8 +16,10 @@ from sumi_refiner.nn.attention import Linear, mlp, zero_linear
 WIDTH = 64
 PROPOSING_POINTS, JUDGED_POINTS = 384, 128
 FINALISTS = 4
-# Most files have an axis that points up. One is taken unless another direction is this much likelier.
-FILE_AXIS_ODDS = 20.0
+# How much likelier than any other direction it is that each of a file's axes, or its opposite, points up.
+AXIS_ODDS = {"x": (1.5, 1.5), "y": (30.0, 4.5), "z": (12.0, 1.5)}
+STEADY = math.cos(math.radians(4))  # A file's axis counts only if the network would tilt it less than this.
+CAMERA_ODDS = 5.0
 
 
 class Judgement(NamedTuple):
@@ -47,10 +49,16 @@ class UpFinder(nn.Module):
         axes = ops.gather_rows(axes, _merit(logits).amax(dim=2).topk(FINALISTS, dim=1)[1])
         own_axes = torch.eye(3, dtype=axes.dtype, device=axes.device).expand(len(axes), 3, 3)
         axes = torch.cat([own_axes, self.judge(sample, axes).corrected], dim=1)
-        merit = _merit(self.judge(sample, axes).logits)
-        merit[:, :3] += math.log(FILE_AXIS_ODDS)
+        logits, corrected = self.judge(sample, axes)
+        steady = (corrected * axes).sum(dim=2, keepdim=True)[:, :3] > STEADY
+        of_own = logits[:, :3, :2].sigmoid() * steady * axes.new_tensor(list(AXIS_ODDS.values()))
+        directions = torch.stack([axes, -axes], dim=2)
+        # A camera that looks down without rolling has y down and z ahead, or both the other way.
+        x, y, z = directions[:, 3:].unbind(dim=3)
+        of_camera = torch.where((x.abs() < 0.22) & (y * (z + 0.15 * y) > 0) & (y.abs() > 0.4), CAMERA_ODDS, 1)
+        merit = torch.cat([of_own, _merit(logits[:, 3:]) * of_camera], dim=1)
         best = merit.flatten(1).argmax(dim=1, keepdim=True)
-        return ops.gather_rows(torch.stack([axes, -axes], dim=2).flatten(1, 2), best)[:, 0]
+        return ops.gather_rows(directions.flatten(1, 2), best)[:, 0]
 
     def judge(self, sample: Sample, axes: Tensor) -> Judgement:
         """Judge (B, D, 3) unit vectors."""
@@ -87,4 +95,4 @@ def _pooled(features: Tensor) -> Tensor:
 def _merit(logits: Tensor) -> Tensor:
     """(B, D, 2) for each axis and its opposite. A square axis that is not up still completes fairly well."""
     chances = logits.float().sigmoid()
-    return (chances[..., :2] + 0.3 * chances[..., 2:]).log()
+    return chances[..., :2] + 0.3 * chances[..., 2:]

@@ -19,14 +19,16 @@ from sumi_refiner.pipeline.scan import Scan
 # The least chances, of being right and of not being far off, that a point needs.
 TRUSTED = 0.3, 0.8
 TRUSTED_IN_A_SAMPLE = 0.1, 0.3
-OUTLINE_RADIUS, LINK_REACH = 0.011, 0.05
+OUTLINE_RADIUS, LINK_REACH = 0.011, 0.06
 SMOOTHING = 12
 # A place is missing if it is this far from the scan, and further than the scan's own points are apart.
 LEAST_GAP = 0.01
 RIM_IN_SPACINGS = 0.75
-COARSEST_SPACING = 0.011
+COARSEST_SPACING = 0.009
 # A back side gets no more points than this. Holes get the scan's density, up to a share of its points.
 USUAL_MOST, MOST_SHARE, MOST_GENERATED = 16_384, 0.25, 1_000_000
+PARTIAL_SHARE = 0.25
+SURE, POWER, THINNEST = 0.9, 3, 0.25
 RAY_POINTS = 32_768
 
 
@@ -71,6 +73,9 @@ def missing_surface(scan: Scan, landing: Landing, *, count: int | None, sample: 
 
     rim_gap = RIM_IN_SPACINGS * spacing
     trusted = (landing.chances > torch.tensor(TRUSTED_IN_A_SAMPLE if sample else TRUSTED)).all(dim=1)
+    if _area(landing.points[trusted & lacking]) > PARTIAL_SHARE * _area(measured[:4096]):
+        # A view also has too few points where it grazes the surface. A whole scan is left as sparse as it is.
+        lacking, rim_gap = gaps > LEAST_GAP, min(rim_gap, LEAST_GAP)
     rays = _rays(scan, measured, landing.points[trusted & lacking])
     unseen = torch.ones_like(trusted) if rays is None else ~rays.cross(landing.points)
     rows = torch.cat([landing.points, landing.chances[:, :1]], dim=1)
@@ -79,7 +84,9 @@ def missing_surface(scan: Scan, landing: Landing, *, count: int | None, sample: 
     if core.any():  # The gap between what is plainly missing and the scan's rim is missing too.
         beside = _nearest(landing.points, landing.points[core])[0] < 2 * max(LEAST_GAP, spacing)
         chosen = core | (trusted & unseen & beside & (gaps > rim_gap))
-    sheet = _sheet(rows[chosen], measured[nearest[chosen & (gaps < LINK_REACH)].unique()])
+    # A scan that is denser than the landed points lends them its rim, so that the two meet.
+    near_rim = chosen & (gaps < LINK_REACH) & (spacing < OUTLINE_RADIUS)
+    sheet = _sheet(rows[chosen], measured[nearest[near_rim].unique()])
 
     def allowed(candidates: Tensor) -> Tensor:
         candidates = candidates[_nearest(candidates[:, :3], measured)[0] > rim_gap]
@@ -90,7 +97,7 @@ def missing_surface(scan: Scan, landing: Landing, *, count: int | None, sample: 
     def evenly(sheet: _Sheet, wanted: float) -> Tensor:
         darts = sheet.thrown(math.ceil(DARTS * wanted), rng)
         radius = math.sqrt(float(sheet.web.areas.sum()) / wanted) / SPACING_IN_RADII
-        return allowed(darts[spread_out(darts[:, :3], radius)])
+        return allowed(darts[spread_out(darts[:, :3], radius * _density(darts[:, 3]).rsqrt())])
 
     result, wanted = rows[:0], 0.0
     if sheet is not None:
@@ -113,15 +120,20 @@ def _sheet(rows: Tensor, rim: Tensor) -> _Sheet | None:
     """Join (n, 4) points with their confidence to one another and to the scan's (r, 3) `rim`."""
     if len(rows) < 4:
         return None
-    rows = rows[rows[:, 3].argsort(descending=True, stable=True)]
     best = rows[spread_out(rows[:, :3], OUTLINE_RADIUS)]
-    best[:, :3] = smoothed(best[:, :3], torch.cat([rows[:, :3], rim]), SMOOTHING)
+    best[:, :3] = smoothed(best[:, :3], rows[:, :3], SMOOTHING)
     rim = rim[spread_out(rim, OUTLINE_RADIUS)]
     outline = torch.cat([best, torch.cat([rim, torch.ones(len(rim), 1)], dim=1)])
     if len(outline) < 4:
         return None
     links = web(outline[:, :3], len(best), LINK_REACH)
-    return _Sheet(outline, links) if links.areas.any() else None
+    areas = links.areas * _density(best[:, 3])
+    return _Sheet(outline, links._replace(areas=areas)) if areas.any() else None
+
+
+def _density(confidence: Tensor) -> Tensor:
+    """Doubtful surface is drawn more thinly, so that it weighs less in a mesh or a fit."""
+    return ((confidence / SURE) ** POWER).clamp(THINNEST, 1)
 
 
 def _best_spread(rows: Tensor, count: int) -> Tensor:
@@ -153,6 +165,11 @@ def _rays(scan: Scan, measured: Tensor, expected: Tensor) -> Rays | None:
         return None
     rays = Rays(torch.from_numpy(scan.enter(np.zeros((1, 3)))[0]), measured[:RAY_POINTS])
     return rays if rays.sees_all and rays.cross(expected).float().mean() < 0.05 else None
+
+
+def _area(points: Tensor) -> int:
+    """A measure of the surface that (N, 3) points cover."""
+    return len(spread_out(points, 0.04))
 
 
 def _nearest(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
