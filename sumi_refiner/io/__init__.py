@@ -1,5 +1,6 @@
 """Point and mesh files, chosen by extension. A file that cannot be read right raises `ValueError`."""
 
+import csv
 import os
 import re
 from collections.abc import Callable
@@ -91,7 +92,7 @@ def read_cloud(path: str | os.PathLike[str], *, columns: Columns | None = None) 
         options = {} if columns is None else {"columns": parse_columns(columns)}
         with np.errstate(all="ignore"):  # files hold signalling NaNs, which warn when they are widened
             return _checked(_READERS[path.suffix.lower()](path, **options))
-    except UnicodeError as error:
+    except (UnicodeError, csv.Error) as error:
         raise ValueError(f"cannot read {path}: {damaged(str(error))}") from error
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from error

@@ -1,208 +1,162 @@
-"""A text table's separator, header and coordinates, from its first lines. What is not certain is refused."""
+"""Text tables. A row with a digit where a coordinate belongs is a point, or is refused by its number."""
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from statistics import mode
 
-from sumi_refiner.io._columns import axis_candidates, given_axes, without_units
+import numpy as np
+
+from sumi_refiner.io._columns import find_axes
 from sumi_refiner.io.cloud import excerpt
 
-COMMENT = re.compile(r'[ \t"]*(?:#(?![A-Z/0]+[!?]|N/A)|//|%)')  # #DIV/0! is a spreadsheet's failed cell
-NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:[.,]\d+)*\.?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
-
-_COLMAP = "POINT3D_ID, X, Y, Z, R, G, B, ERROR, TRACK"
-_SETTING = re.compile(r"\D+[:=]\s")  # Points: 40
-_TWO_WORD_NAME = re.compile(r"(?i)(?<=\w\w) (?=(id|no|nr|number|name|field|stamp)\b)")
-
-
-class Layout(NamedTuple):
-    delimiter: str  # a blank stands for any run of blanks
-    first_row: int  # how many lines come before the first point
-    names: list[str]  # empty without a header
-    axes: list[int]
-    numeric: list[int]  # the columns that hold numbers
-    width: int
-    open_ended: bool  # whether rows may go on for any number of cells
-    decimal_comma: bool
-    promised: int | None  # the count on the line before the first point
+_NUMBER = re.compile(r"\s*[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)\s*", re.I | re.A)
+_COMMENT = re.compile(r'[ \t"]*(#(?![A-Z/0]+[!?]|N/A)|//|%)')  # #DIV/0! is a spreadsheet's failed cell
+_NAME = re.compile(r'[^\s,;"]+(?: +(?:[(\[].*?[)\]]|(?:id|no|nr|number|name|field)\b))*', re.I)  # Point ID
+_SUMMARY = re.compile(r"\W*((grand )?total|sum|mean|average|median|count|min|max|std\.? ?(dev)?)\W*$", re.I)
+_MISSING = re.compile(r"^ *(|-|n/?a|null|none|#.*[!?a]|-?nan\(\w*\)|-?1\.#\w+) *$", re.I | re.M)
+_COLMAP = ["POINT3D_ID", "X", "Y", "Z", "R", "G", "B", "ERROR"]
+_DIALECTS = {mark: csv.reader([], delimiter=mark, skipinitialspace=True).dialect for mark in ";\t|, "}
+_BARE = ' \t\n",;|'  # all that an empty row holds
 
 
-def split_rows(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
-    """A `csv.reader` of the lines."""
-    if delimiter == " ":
-        lines = (line.strip().replace("\t", " ") for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+class Table:
+    """The separator, the header and the columns of x, y and z, as a table's first `lines` show them."""
+
+    def __init__(self, lines: list[str], columns: list[str] | None, *, pts: bool) -> None:
+        body = ["" if _COMMENT.match(line) else line.rstrip(_BARE) for line in lines]
+        last = list(filter(None, body))[-20:]
+        self.separator = max(_DIALECTS, key=lambda s: sum(len(_numbers(_cells(row, s))) > 2 for row in last))
+        table = [_cells(line, self.separator) if line else [] for line in body]
+        shapes = list(map(_numbers, table))
+        self.numeric = numeric = mode([shape for shape in reversed(shapes) if len(shape) > 2] or [()])
+        if not numeric:
+            raise ValueError("it has no row with three numbers (thousands separators are not understood)")
+        rows = [cells for cells, shape in zip(table, shapes, strict=True) if shape == numeric]
+        first, width, blanks = shapes.index(numeric), min(map(len, rows)), self.separator == " "
+        headers = {i: names for i in range(first) if (names := _header(lines[i], self.separator))}
+        below = range(max(headers, default=-1) + 1, first + 1)
+        # Two of three numbers are enough, so that a faulty first row does not pass for a title.
+        start = next(i for i in below if len({*shapes[i]} & {*numeric[:3]}) + (len(table[i]) <= width) > 2)
+        self.start, self.left_out = start, [i + 1 for i in below if i < start and len(shapes[i]) > 1]
+        above = next(filter(None, reversed(table[:start])), [])
+        self.count = int(above[0]) if re.fullmatch(r"\d{1,18}", " ".join(above)) else None
+
+        header = headers.get(below.start - 1, [])
+        if header[:8] == _COLMAP:
+            header, width, self.numeric = _COLMAP, 8, numeric[:8]
+        elif len(header) == width - 1 and lines[first].startswith('"'):  # R gives its row names no heading
+            header = ["row", *header]
+        names = header or ([] if _numbers(above) or (blanks and not body[start - 1]) else above)
+        fits = len(names) == width or (len(names) > width and not blanks)
+        self.names, self.width = (names, len(names)) if fits else ([], width)
+        from_pandas = re.fullmatch(r" ?0 1 2( 3( \d+)*)?", " ".join(table[start]))
+        lone_remark = len(table[start]) > max(map(len, rows[1:] or rows)) == len(numeric)
+        if not header and (from_pandas or lone_remark):
+            raise _faulty(start + 1, lines[start], "may be a heading and not a point")
+        self.axes = self._axes(header, rows, columns, pts)
+        cells = [row[i].strip(" -") for row in table[start:] for i in _numbers(row) if i in self.axes]
+        self.decimal_comma = "," in "".join(cells)
+        # 1,234 or 1.234 beside 999: with three decimals throughout, that would be written 999.000.
+        grouped = all(re.fullmatch(r"0|[1-9]\d{0,2}([.,]\d{3})?", cell) for cell in cells)
+        if grouped and 3 in map(len, cells) and max(map(len, cells)) > 3:
+            raise ValueError("its commas or points may group thousands; save it without thousands separators")
+
+    def _axes(self, header: list[str], rows: list[list[str]], columns: list[str] | None, pts: bool) -> list:
+        first, more = list(self.numeric[:3]), len(self.numeric) > 3
+        leading = (float(row[first[0]].replace(",", ".")) for row in rows)
+        if columns or self.names:
+            found = [places[0] for places in find_axes(self.names, columns) if len(places) == 1]
+            if len(set(found)) == 3 and max(found) < self.width:
+                return found
+            doubt = "--columns does not fit" if columns else "its header does not name x, y and z once each"
+        elif header and (named := find_axes(header)) != ([[0], [1], [2]] if more else sorted(named)):
+            doubt = f"its header, {excerpt(' '.join(header))}, does not have one name for each column"
+        elif first[2] - first[0] > 2 or any(re.match(r"[-+.(]?\d", cell) for cell in rows[0][: first[0]]):
+            doubt = "it does not start with three plain numbers"
+        elif more and not pts and all(value.is_integer() or value > 1e9 for value in leading):
+            doubt = "its first column may be an id or a time, or decimal commas may split its numbers"
+        else:
+            return first
+        seen = ", ".join(f"{i + 1}: {excerpt(cell)}" for i, cell in enumerate((self.names or rows[0])[:12]))
+        choices = (",".join(str(i + 1) for i in self.numeric[at : at + 3]) for at in range(1 + more))
+        options = " or ".join(f"--columns {choice}" for choice in choices)
+        raise ValueError(f"{doubt}. Its columns are {seen}; say which hold x, y and z, as in {options}")
+
+    def columns(self, lines: Iterable[str]) -> list[np.ndarray]:
+        """An (N,) array for each column and one for remarks, from the `lines` that follow `start`."""
+        rows, blocks = self._points(lines), []
+        while block := list(islice(rows, 2000)):  # larger ones only keep the garbage collector busy
+            blocks.append([self._typed(cells) for cells in zip(*block, strict=True)])
+        return [np.concatenate(parts) for parts in zip(*blocks, strict=True)] or [np.empty(0)] * self.width
+
+    def _points(self, lines: Iterable[str]) -> Iterator[list]:
+        (x, y, z), width, end = self.axes, self.width, max(self.numeric[-1], *self.axes) + 1
+        parse = (lambda cell: float(with_point(cell))) if self.decimal_comma else float
+        numbered, last = 0 in self.numeric and 0 not in self.axes, (0, "", ["0"])
+        for number, line in enumerate(lines, self.start + 1):
+            cells = _cells(line, self.separator)
+            row: list = [*cells, ""]
+            if len(cells) != width:
+                row = [*cells[:width], *[""] * (width - len(cells)), " ".join(cells[width:]).strip()]
+            try:
+                if len(cells) < end or (row[-1] and self.names != _COLMAP and _NUMBER.fullmatch(cells[end])):
+                    raise ValueError("with a number too few or too many, the others may have changed column")
+                if numbered and not row[0].isdecimal() and (_COMMENT.match(line) or _SUMMARY.match(row[0])):
+                    raise ValueError("no id")
+                row[x], row[y], row[z] = parse(row[x]), parse(row[y]), parse(row[z])
+                last = number, line, cells
+                yield row
+            except ValueError:
+                text, held = line.strip(_BARE), "".join(cells[min(self.axes) : max(self.axes) + 1])
+                if self.count is not None and text.isdecimal():  # a PTS file has a count before each scan
+                    self.count += int(text)
+                elif text and not _COMMENT.match(line):
+                    if re.search(r"\d", held) or _header(line, self.separator) not in ([], self.names):
+                        raise _faulty(number, line, "is not a point like the rows beside it") from None
+                    self.left_out.append(number)
+        if any(map(_SUMMARY.match, last[2])) or (numbered and not re.search(r"\d", last[2][0])):
+            raise _faulty(*last[:2], "may be a total and not a point")
+
+    def _typed(self, cells: Sequence) -> np.ndarray:
+        """A column as numbers if that changes none of them, as it would 007, and otherwise as text."""
+        if isinstance(cells[0], float) or not any(cells):
+            return np.array(cells) if cells[0] != "" else np.full(len(cells), np.nan)
+        text = "\n".join(cells)
+        if "_" not in text and not re.search(r"\n *(0\d|\d{20})", f"\n{text}"):
+            with suppress(ValueError, OverflowError):
+                return np.array(cells, np.int64)
+            with suppress(ValueError):
+                text = _MISSING.sub("nan", text)
+                return np.array((with_point(text) if self.decimal_comma else text).split("\n"), np.float64)
+        return np.array(cells, object)
 
 
-def find_layout(lines: list[str], columns: list[str] | None, *, pts: bool) -> Layout:
-    body = ["" if COMMENT.match(line) else line for line in lines]
-    last = [line for line in body if line.strip(' \t\n",;|')][-20:]
-    delimiter = max(";\t|, ", key=lambda mark: sum(len(_numbers(_cells(line, mark))) >= 3 for line in last))
-    table = [_cells(line, delimiter) for line in body]
-    table = [
-        [] if _SETTING.match(line) and len(_numbers(cells)) < 2 else cells
-        for line, cells in zip(body, table, strict=True)
-    ]
-    patterns = [_numbers(cells) for cells in table]
-    # From the end, so that a title with numbers in it loses a tie with a row.
-    common = Counter(pattern for pattern in reversed(patterns) if len(pattern) >= 3).most_common(1)
-    if not common:
-        raise ValueError("it has no row with three numbers; save x, y and z in a column each")
-    numeric = common[0][0]
-    rows = [cells for cells, pattern in zip(table, patterns, strict=True) if pattern == numeric]
-    above, width = patterns.index(numeric), min(map(len, rows))
-
-    headers = [_header_cells(line, delimiter) for line in lines[:above]]
-    named = max((i for i, cells in enumerate(headers) if _mentions_axes(cells)), default=-1)
-    names = headers[named] if named >= 0 else []
-    # A faulty row must be reported, not taken for a title.
-    first_row = next(
-        i
-        for i, found in enumerate(patterns)
-        if i > named and (len(found) >= 3 or found == (0, 1) or (found and len(table[i]) == width))
-    )
-    if _is_pandas_header(table[first_row], rows[1:]):
-        rows = [cells for cells in rows if cells is not table[first_row]]
-        index = table[first_row].index("0")  # how many columns its index takes
-        names = [""] * index + [*"xyz"] if index else []
-        first_row += 1
-    elif not names:
-        title = next((cells for cells in table[:first_row][::-1] if cells or delimiter == " "), [])
-        names = title if len(title) >= max(3, width - 1) and (delimiter != " " or len(title) <= width) else []
-
-    colmap = any(_COLMAP in line for line in lines[:above])
-    if colmap:
-        names, width, numeric = ["id", "x", "y", "z", "r", "g", "b", "error", "track"], 9, numeric[:8]
-    elif names:
-        names = _aligned(names, rows, lines[above], delimiter, columns)
-    axes = _axes(names, rows, numeric, columns, pts)
-    count = next((" ".join(cells).strip() for cells in table[:first_row][::-1] if cells), "")
-    if count.isdecimal() and named >= 0 and 0 not in axes and delimiter in lines[first_row - 1]:
-        first_row, count = named + 1, ""  # an id, in a row with no coordinates
-    return Layout(
-        delimiter,
-        first_row,
-        names,
-        axes,
-        list(numeric),
-        max(width, len(names)),
-        open_ended=colmap or (columns is not None and delimiter == " "),
-        decimal_comma=_has_decimal_comma([row[i] for row in rows for i in axes if i < len(row)]),
-        promised=int(count) if count.isdecimal() and len(count) < 19 else None,
-    )
+def _faulty(number: int, line: str, fault: str) -> ValueError:
+    return ValueError(f"line {number}, {excerpt(line)}, {fault}; mend or delete it")
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = [cell.strip() for cell in next(split_rows([line[:4096]], delimiter), [])]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def with_point(cell: str) -> str:
+    """A decimal comma as a point. A point among such commas may group thousands, so it spoils the number."""
+    return cell.replace(".", "!").replace(",", ".")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if '"' not in line:  # several times as fast
+        return line.rstrip("\n").split(separator.strip(" ") or None)
+    line = line.strip().replace("\t", " ") if separator == " " else line.rstrip("\n")
+    return next(csv.reader([line], _DIALECTS[separator]))
 
 
 def _numbers(cells: list[str]) -> tuple[int, ...]:
-    return tuple(i for i, cell in enumerate(cells) if NUMBER.fullmatch(cell))
+    return tuple(i for i, cell in enumerate(cells) if _NUMBER.fullmatch(cell))
 
 
-def _header_cells(line: str, delimiter: str) -> list[str]:
-    line = re.sub(r"(?i)^[#/%]+ *((columns|fields|format): *)?", "", line[:4096])
-    if delimiter != " " and delimiter in line:
-        return _cells(line, delimiter)
-    return _cells(_TWO_WORD_NAME.sub("_", re.sub("[,;]", " ", without_units(line))), " ")
-
-
-def _mentions_axes(cells: list[str]) -> bool:
-    return all(axis_candidates(cells)[:2]) or {"x", "y", "z"} <= {cell[-1:].lower() for cell in cells}
-
-
-def _is_pandas_header(cells: list[str], rows: list[list[str]]) -> bool:
-    """pandas heads unnamed columns 0, 1, 2. A point in a table of decimals is not written that way."""
-    names = cells[1:] if cells[0] == "" else cells
-    if len(names) < 3 or names != [str(i) for i in range(len(names))] or not rows:
-        return False
-    if cells[0] and all(cell.lstrip("-").isdecimal() for row in rows for cell in row):
-        raise ValueError("its first row, 0 1 2, may be a point or a header; put x, y and z in or above it")
-    return True
-
-
-def _aligned(
-    names: list[str], rows: list[list[str]], first_line: str, delimiter: str, columns: list[str] | None
-) -> list[str]:
-    """A header's names, each above its column, or none if it is only a sentence."""
-    width, numbers = min(map(len, rows)), len(_numbers(rows[0]))
-    if len(names) == width - 1 and (first_line.startswith('"') or not NUMBER.fullmatch(rows[0][0])):
-        return ["row", *names]  # R gives its row names no heading
-    if len(names) == width or (len(names) > width and delimiter != " "):
-        return names
-    candidates = axis_candidates(names)
-    if candidates == [[0], [1], [2]] and (len(names) > width or not _whole(rows, 0)):
-        return names if len(names) < width else names[:3]
-    if columns or (numbers == 3 and (not all(candidates) or candidates == sorted(candidates))):
-        return []
-    raise ValueError(
-        f"its header {excerpt(' '.join(names))} has {len(names)} names but its rows have {width} cells; "
-        "if its numbers have decimal commas save it with semicolons, or else pass their numbers, as in "
-        "--columns 2,3,4"
-    )
-
-
-def _axes(
-    names: list[str], rows: list[list[str]], numeric: tuple[int, ...], columns: list[str] | None, pts: bool
-) -> list[int]:
-    first, candidates = list(numeric[:3]), axis_candidates(names)
-    if columns:
-        if axes := given_axes(columns, names, len(rows[0])):
-            return axes
-        doubt = f"--columns {','.join(columns)} does not fit it"
-    elif names:
-        if all(len(found) == 1 for found in candidates):
-            return [found[0] for found in candidates]
-        axis, found = next(pair for pair in zip("xyz", candidates, strict=True) if len(pair[1]) != 1)
-        doubt = f"its header names {'more than one' if found else 'no'} {axis} column"
-    elif (
-        len(first) < 3
-        or first[2] - first[0] > 2
-        or any(re.match(r"[-+.(]?\d", c) for c in rows[0][: first[0]])
-    ):
-        doubt = "it has no header, and does not start with three plain numbers"
-    elif len(numeric) > 3 and not pts and _may_be_id(rows, first[0]):
-        doubt = "it has no header, and its first column may be an id"
-    else:
-        return first
-    seen = ", ".join(f"{i + 1}: {excerpt(cell)}" for i, cell in enumerate((names or rows[0])[:12]))
-    starts = [0, 1] if len(numeric) > 3 else [0]
-    choices = " or ".join("--columns " + ",".join(str(i + 1) for i in numeric[at : at + 3]) for at in starts)
-    raise ValueError(f"{doubt}. Its columns are {seen}; say which hold x, y and z, as in {choices}")
-
-
-def _whole(rows: list[list[str]], column: int) -> bool:
-    cells = (row[column].replace(",", ".") for row in rows)
-    return all(
-        cell.count(".") < 2 and bool(NUMBER.fullmatch(cell)) and float(cell).is_integer() for cell in cells
-    )
-
-
-def _may_be_id(rows: list[list[str]], column: int) -> bool:
-    """Whole numbers may be, unless they repeat and y and z are whole too, as in millimetres or voxels."""
-    repeats = len({row[column] for row in rows}) < 0.9 * len(rows)
-    # 5,041 cut at its decimal comma leaves 041, which is no coordinate.
-    cut = any(re.fullmatch(r"0\d+", cell) for row in rows for cell in row[column + 1 : column + 6])
-    x, y, z = (_whole(rows, column + step) for step in range(3))
-    time = re.match(r"1\d{9}\b", rows[0][column]) is not None  # in seconds since 1970
-    return time or (x and not (repeats and y and z and not cut))
-
-
-def _has_decimal_comma(cells: list[str]) -> bool:
-    """Whether commas in these numbers mark decimals. A mark that may group thousands is refused."""
-    commas, points = ([cell for cell in cells if mark in cell] for mark in ",.")
-    # 1,234 or 1.234 beside 999: with three decimals throughout, that would be written 999.000.
-    grouped = any(re.fullmatch(r"-?\d{3}", cell) for cell in cells) and all(
-        re.fullmatch(r"[-+]?(0|[1-9]\d{0,2}([.,]\d{3})*)", cell) for cell in cells
-    )
-    if (commas and points) or any(cell.count(",") > 1 for cell in commas) or (grouped and commas + points):
-        raise ValueError(
-            f"in numbers such as {excerpt((commas + points)[0])}, a comma or point may group thousands; "
-            "save it without thousands separators"
-        )
-    return bool(commas)
+def _header(line: str, separator: str) -> list[str]:
+    """The names in a line or a comment, if it speaks of the axes."""
+    line = re.sub(r"(?i)^[#/%]+ *((columns|fields|format): *)?", "", line).rstrip(_BARE)
+    names = _cells(line, separator) if separator != " " and separator in line else _NAME.findall(line)
+    names = [name.strip() for name in names]
+    return names if all(find_axes(names)[:2]) or {*"xyz"} <= {name[-1:].lower() for name in names} else []

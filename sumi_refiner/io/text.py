@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -21,8 +22,7 @@ from sumi_refiner.io._fields import (
     with_attributes,
 )
 from sumi_refiner.io._records import write_text_rows
-from sumi_refiner.io._rows import NOT_A_FLOAT, Rows, with_point
-from sumi_refiner.io._table import Layout, find_layout
+from sumi_refiner.io._table import Table, with_point
 from sumi_refiner.io.cloud import (
     AXES,
     CHANNELS,
@@ -33,10 +33,12 @@ from sumi_refiner.io.cloud import (
     check_whole,
     undercounted,
 )
+from sumi_refiner.io.objects import WIDEST_ROW
 from sumi_refiner.io.precision import narrowed
 
 _SAMPLE_LINES = 500
 _SHORTEST_ROW = len("0 0 0\n")
+_NOT_A_FLOAT = re.compile(r"(?<![^\s,;|])(?:0\d+|-?\d{16,})(?![^\s,;|])")  # 007, or a time in nanoseconds
 
 
 class _Style(NamedTuple):
@@ -76,22 +78,19 @@ def read(path: Path, columns: list[str] | None = None) -> Cloud:
             raise ValueError("it is not text; check its extension")
         if "".join(sample[:1]).lower().startswith("ncols"):
             raise ValueError("it is a raster of heights, not a table of points; export it as XYZ")
-        layout = find_layout(sample, columns, pts=suffix == ".pts")
-        values, promised = _plain_numbers(path, sample, layout), layout.promised
-        if values is None:
-            rows = Rows(chain(sample[layout.first_row :], stream), layout)
-            values, promised = rows.columns(), rows.promised
-            if rows.summaries:
-                lines = ", ".join(map(str, rows.summaries))
-                warnings.warn(f"{path}: left out the summary on line {lines}", stacklevel=3)
-    if promised is not None:
-        check_whole(promised, len(values[0]))
-        if promised < len(values[0]):
-            raise undercounted(promised)
+        table = Table(sample, columns, pts=suffix == ".pts")
+        values = _plain_numbers(path, sample, table) or table.columns(chain(sample[table.start :], stream))
+    if table.count is not None:
+        check_whole(table.count, len(values[0]))
+        if table.count < len(values[0]):
+            raise undercounted(table.count)
+    if table.left_out:
+        lines = ", ".join(map(str, table.left_out[:6])) + ", ..." * (len(table.left_out) > 6)
+        warnings.warn(f"{path}: left out what is no point, on line {lines}", stacklevel=3)
 
-    names = columns if columns and names_each(columns) and not layout.names else layout.names
+    names = columns if columns and names_each(columns) and not table.names else table.names
     names = [names[i] if i < len(names) else "" for i in range(len(values))]
-    others = [i for i, column in enumerate(values) if i not in layout.axes and not _is_blank(column)]
+    others = [i for i, column in enumerate(values) if i not in table.axes and not _is_blank(column)]
     extra = [
         narrowed(values[i], (np.uint8, np.int32)) if is_numeric(values[i]) else values[i] for i in others
     ]
@@ -99,16 +98,16 @@ def read(path: Path, columns: list[str] | None = None) -> Cloud:
     if not any(names[i] for i in others):
         first = 1 if suffix == ".pts" and len(others) in (1, 4, 7) else 0
         labels = ["intensity"] * first + conventional_names(extra[first:], labels[first:])
-    points = np.stack([values[i] for i in layout.axes], axis=1)
-    if len(points) == 3 and len(layout.numeric) > 16 and not (layout.names or columns):
+    points = np.stack([values[i] for i in table.axes], axis=1)
+    if len(points) == 3 and table.width > WIDEST_ROW and not (table.names or columns):
         raise ValueError("it has three long rows, which may be x, y and z; save it with a row for each point")
     if len(points) > 10 and points[-1].all() and np.allclose(points[-1], points[:-1].sum(axis=0), 1e-5, 0):
         raise ValueError("its last row is the total of the others and not a point; delete it")
     header = None
-    if layout.names:
-        header = next((mark for mark in ("# ", "//") if sample[layout.first_row - 1].startswith(mark)), "")
+    if table.names:
+        header = next((mark for mark in ("# ", "//") if sample[table.start - 1].startswith(mark)), "")
     cloud = with_attributes(points, list(zip(labels, extra, strict=True)))
-    return replace(cloud, decimal=True, layout=_Style(suffix, layout.delimiter, header))
+    return replace(cloud, decimal=True, layout=_Style(suffix, table.separator, header))
 
 
 def write(path: Path, cloud: Cloud) -> list[str]:
@@ -144,23 +143,18 @@ def write(path: Path, cloud: Cloud) -> list[str]:
     return not_kept(cloud, holds, lost)
 
 
-def _plain_numbers(path: Path, sample: list[str], layout: Layout) -> list[np.ndarray] | None:
+def _plain_numbers(path: Path, sample: list[str], table: Table) -> list[np.ndarray] | None:
     """The (N,) columns of a table of nothing but numbers, which numpy reads several times as fast."""
-    start = "".join(sample[layout.first_row :])
-    if NOT_A_FLOAT.search(with_point(start) if layout.decimal_comma else start):
+    start = "".join(sample[table.start :])
+    if _NOT_A_FLOAT.search(with_point(start) if table.decimal_comma else start):
         return None
-    try:
-        with open_text(path) as stream:
-            lines = islice(stream, layout.first_row, None)
-            table = np.loadtxt(
-                map(with_point, lines) if layout.decimal_comma else lines,
-                delimiter=layout.delimiter.strip(" ") or None,
-                comments=None,
-                ndmin=2,
-            )
-    except ValueError:
-        return None
-    return list(table.T) if table.shape[1] == layout.width else None
+    with open_text(path) as stream, suppress(ValueError):
+        lines = islice(stream, table.start, None)
+        numbers = map(with_point, lines) if table.decimal_comma else lines
+        rows = np.loadtxt(numbers, delimiter=table.separator.strip(" ") or None, comments=None, ndmin=2)
+        if rows.shape[1] == table.width:
+            return list(rows.T)
+    return None
 
 
 def _is_blank(column: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""A damaged file gives a sound cloud or a `ValueError` in our own words, and never a warning."""
+"""A damaged file gives a sound cloud or a `ValueError` in our own words, and never a library's warning."""
 
 import random
 import re
@@ -48,7 +48,7 @@ def mutated(data, rng):
     return data
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*left out what is no point")
 @pytest.mark.parametrize("name", FILES)
 def test_mutated_files(tmp_path, name):
     rng, refused = random.Random(name), 0
@@ -56,7 +56,7 @@ def test_mutated_files(tmp_path, name):
         try:
             cloud = io.read_cloud(saved(tmp_path, name, mutated(FILES[name], rng)))
         except ValueError as error:
-            assert re.match(r"cannot read .*?: (its? |line \d|in numbers)", str(error))
+            assert re.match(r"cannot read .*?: (its? |line \d)", str(error))
             refused += 1
             continue
         assert cloud.points.dtype == np.float64 and cloud.points.shape[1:] == (3,)

@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -20,7 +18,12 @@ TABLES = {
     "aligned, with a comment": table("  {x:<16}\t {y:<16} {z}  # seen"),
     "byte order mark and CRLF": "\ufeff" + COMMAS.replace("\n", "\r\n"),
     "CR alone": COMMAS.replace("\n", "\r"),
-    "title with numbers": "Scan 3 of 12\nSite;North\n\n" + PLAIN,
+    "a title with a number": "Scan number 3\nSite;North\n\n" + PLAIN,
+    "a title of three words": "My first scan\n\n" + PLAIN,
+    "a title padded by a spreadsheet": '"Scan 3","",""\n"","",""\n' + COMMAS,
+    "a header in a comment": "# time px py pz\n" + table("0.5 {x} {y} {z}"),
+    "a stray quote in a label": "x,y,z,note\n" + table('{x},{y},{z},"6 inches'),
+    "a row made a comment": "id,x,y,z\n" + table("{i},{x},{y},{z}").replace("\n2,", "\n#9,1,2,3\n2,"),
     "empty rows": ",,\nx,y,z\n,,\n" + COMMAS.replace("\n", "\n,,\n\n"),
     "Excel's separator line": "sep=;\nX;Y;Z\n" + table("{x};{y};{z};"),
     "semicolons and decimal commas": table("{x};{y};{z}").replace(".", ","),
@@ -30,13 +33,9 @@ TABLES = {
     "survey names": "Point,Northing,Easting,Elevation,Code\n" + table("{i},{y},{x},{z},kerb top"),
     "prefixed names": "t,pos.x,pos.y,pos.z\n" + table("0.5,{x},{y},{z}"),
     "ParaView": '"Scalars","Points:0","Points:1","Points:2"\n' + table("0.5,{x},{y},{z}"),
-    "pandas": ",0,1,2\n" + table("{i},{x},{y},{z}"),
-    "pandas without its index": "0,1,2\n" + COMMAS,
     "numpy's header": "# z y x\n" + table("{z} {y} {x}"),
     "labels first": table("P{i} {x} {y} {z}"),
     "labels with numbers": table('{x},{y},{z},"a 1 2 3, b"'),
-    "labels with line breaks": table('{x},{y},{z},"first\nsecond"'),
-    "a footer": "id,x,y,z\n" + table("{i},{x},{y},{z}") + "End of data\n",
     "two scans with counts": "2\n" + PLAIN.replace("\n665", "\n1\n665"),
     "Latin-1 title": "H\xf6he\n".encode("latin-1") + PLAIN.encode(),
     "UTF-16": ("X\tY\tZ\n" + table("{x}\t{y}\t{z}")).encode("utf-16"),
@@ -52,10 +51,8 @@ TABLES = {
     "a name with a blank": "Point ID X Y Z\n" + table("{i} {x} {y} {z}"),
     "fewer names than columns": "x y z\n" + table("{x} {y} {z} 0.5"),
     "R's row names": '"x","y","z"\n' + table('"{i}",{x},{y},{z}'),
-    "pandas with tabs": "0\t1\t2\n" + table("{x}\t{y}\t{z}"),
     "a row of units": "x,y,z\nm,m,m\n" + COMMAS,
     "numbers above the header": "Origin,100,200\nx,y,z\n" + COMMAS,
-    "a repeated header": "x,y,z\n" + COMMAS.replace("\n4", "\nx,y,z\n4"),
     "a sentence about the axes": "# all of x y z are in metres\n" + PLAIN,
     "a label like a total": "name,x,y,z\n" + table("Total station,{x},{y},{z}").replace(" station", "", 1),
     "labels like comments": "name,x,y,z\n" + table("P{i},{x},{y},{z}").replace("P2", "#2"),
@@ -68,27 +65,26 @@ TABLES = {
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", TABLES)
 def test_tables_as_people_save_them(tmp_path, name):
     assert io.read_points(saved(tmp_path, "a.txt", TABLES[name])).tolist() == POINTS
 
 
-def test_whole_coordinates_that_repeat_are_no_ids(tmp_path):
-    voxels = np.indices((3, 3, 3)).reshape(3, -1).T + 5
-    np.savetxt(tmp_path / "a.xyz", np.c_[voxels, np.arange(27)], "%d")
-    assert_array_equal(io.read_points(tmp_path / "a.xyz"), voxels)
-
-
-@pytest.mark.parametrize("summary", ["Total,1,2,3\n", "Min,1,2,3\nStdDev,1,1,1\n"])
-def test_summary_rows_are_left_out_by_their_line(tmp_path, summary):
-    path = saved(tmp_path, "a.csv", "id,x,y,z\n" + table("{i},{x},{y},{z}") + summary)
-    with pytest.warns(UserWarning, match="summary on line 5"):
-        assert io.read_points(path).tolist() == POINTS
-
-
-def test_a_row_with_no_coordinates_is_a_non_finite_one(tmp_path):
-    cloud = io.read_cloud(saved(tmp_path, "a.csv", ",x,y,z\n0,,,\n" + table("{i},{x},{y},{z}")))
-    assert len(cloud.points) == 4 and cloud.finite().points.tolist() == POINTS
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("Scan 3 of 12\n\n" + PLAIN, "1"),
+        ("Scanned 2024 05 01\n" + PLAIN, "1"),
+        ("id,x,y,z\n" + table("{i},{x},{y},{z}") + "End of data\n", "5"),
+        ("x,y,z\n" + COMMAS.replace("\n4", "\nx,y,z\n4"), "3"),
+        (",x,y,z\n" + table("{i},{x},{y},{z}").replace("\n2,", "\n9,NA,NA,NA\n2,"), "3"),
+        (table('{x},{y},{z},"first\nsecond"'), "2, 4, 6"),
+    ],
+)
+def test_lines_that_are_no_points_are_named(tmp_path, text, lines):
+    with pytest.warns(UserWarning, match=f"no point, on line {lines}$"):
+        assert io.read_points(saved(tmp_path, "a.txt", text)).tolist() == POINTS
 
 
 @pytest.mark.parametrize(
@@ -98,7 +94,8 @@ def test_a_row_with_no_coordinates_is_a_non_finite_one(tmp_path):
         (table("{i} {y} {x} {z}"), [3, 2, 4]),
         (table("{i} {z} {x} {y}"), "id,z,x,y"),
         ("nr;Ost;Nord;Kote\n" + table("{i};{x};{y};{z}"), "ost,nord,kote"),
-        ("x,y,X,Y,Z\n" + table("3,4,{x},{y},{z}"), "X,Y,Z"),
+        ("x,y,X,Y,Z\n" + table("3,4,{x},{y},{z}"), "3,4,5"),
+        ("Scan of site\n" + PLAIN, "1,2,3"),
         ("Time of day X Y Z Class\n" + table("0.5 {x} {y} {z} 1"), "2,3,4"),
     ],
 )
@@ -122,17 +119,29 @@ def test_text_stays_text(tmp_path):
     assert (tmp_path / "b.csv").read_bytes().replace(b".0,", b",") == source.read_bytes()
 
 
+def test_a_missing_value_leaves_its_column_numbers(tmp_path):
+    cloud = io.read_cloud(
+        saved(tmp_path, "a.csv", "x;y;z;slope;code\n1,5;2;3;0,5;1_2\n4;5;6;NA;3\n7;8;9;;4\n")
+    )
+    assert_array_equal(cloud.fields["slope"], [0.5, np.nan, np.nan])
+    assert cloud.fields["code"].tolist() == ["1_2", "3", "4"]
+
+
 def test_awkward_files_are_right_or_ask_for_the_columns(shared_data):
     first = {"A": [11.911, 20.54, 5.041], "U": [512011.911, 5403020.54, 305.041], "mm": [11911, 20540, 5041]}
     kinds = {"ENH_sdxyz.csv": "U", "ENZ.csv": "U", "XYH.csv": "U", "ids_int_mm.txt": "mm"}
     columns = {"ids_int_mm.txt": "2,3,4", "xyz3.bin": "x,y,z"}
+    refused = {
+        "undercount.ply": "more than the 20",
+        "excel_minmax.csv": "line 42",
+        "pandas_tab.txt": "line 1",
+    }
     for path in (shared_data / "awkward").iterdir():
-        if path.name in (*columns, "undercount.ply"):
-            with pytest.raises(ValueError, match="--columns" if path.name in columns else "more than the 20"):
+        if path.name in (*columns, *refused):
+            with pytest.raises(ValueError, match=refused.get(path.name, "--columns")):
                 io.read_points(path)
-        if path.name not in ("README.md", "undercount.ply"):
-            with pytest.warns(match="42, 43, 44") if path.name == "excel_minmax.csv" else nullcontext():
-                points = io.read_points(path, columns=columns.get(path.name))
+        if path.name not in ("README.md", *refused):
+            points = io.read_points(path, columns=columns.get(path.name))
             assert len(points) == 40, path.name
             assert points[0] == pytest.approx(first[kinds.get(path.name, "A")], rel=1e-7), path.name
 
@@ -164,30 +173,30 @@ def test_unnamed_colours_are_taken_only_when_one_reading_fits(tmp_path, extra, c
         ("x;y;z\n1.234,5;2;3\n", "thousands"),
         ("1.234;999;12\n", "thousands"),
         ("1,234\t999\t12\n", "thousands"),
-        ("x,y,z\n1,5,2,5,3,5\n", "semicolons"),
-        ("x,y,intensity\n" + COMMAS, "no z column"),
+        ("x,y,z\n1,5,2,5,3,5\n", "decimal commas"),
+        ("x,y,intensity\n" + COMMAS, "does not name x, y and z"),
         ("1 2\n3 4\n", "no row with three numbers"),
         (PLAIN.encode("utf-16")[:-1], "damaged"),
         (table("{i},{x},{y},{z}"), "may be an id.*1: '1', 2: '1.5'.*--columns 2,3,4"),
         ("7 11911 20540 5041\n3 10050 21627 5913\n", "may be an id"),
         (table("0 {i} {x} {y} {z}"), "may be an id"),
         (table("{x}m {y} {z} 0.5 0.5"), "three plain numbers"),
-        ("lat,lon,alt\n" + COMMAS, "no x column.*'lat'"),
-        ("x,y,Easting,Northing,Height\n" + table("1,2,{x},{y},{z}"), "more than one x"),
-        ("0 1 2\n3 4 5\n6 7 9\n", "a point or a header"),
+        ("lat,lon,alt\n" + COMMAS, "does not name.*'lat'"),
+        ("x,y,Easting,Northing,Height\n" + table("1,2,{x},{y},{z}"), "once each"),
+        ("0 1 2\n3 4 5\n6 7 9\n", "line 1.*heading"),
+        (",0,1,2\n" + table("{i},{x},{y},{z}"), "line 1.*heading"),
+        ("id,x,y,z\nMean,1,2,3\n" + table("{i},{x},{y},{z}"), "line 2"),
+        ("x,y,pH\n" + COMMAS, "does not name"),
+        ("2024 05 01 survey\n" + PLAIN, "line 1.*heading"),
+        ("x,y,z\n" + COMMAS + "y,x,z\n" + COMMAS, "line 5"),
         ("id,x,y,z\n" + table("{i},{x},{y},{z}") + "Mittelwert,1,2,3\n", "line 5.*total"),
         ("name,x,y,z\n" + table("P{i},{x},{y},{z}") + "Total,1,2,3\n", "line 5.*total"),
         ("x,y,z,id\n" + table("{x},{y},{z},{i}") + "1,2,3,Mean\n", "line 5.*total"),
         ("id,x,y,z\n" + table("{i},{x},{y},{z}") + ",1,2,3\n", "line 5.*total"),
-        ("x,y,z\n" + COMMAS + "Mean\n1,2,3\n", "line 5"),
         ("1.5,2,3\n" * 20 + "30,40,60\n", "last row is the total"),
         (table("170000000{i}.25 {x} {y} {z}"), "may be an id"),
         ("ncols 3\nnrows 3\ncellsize 1\n" + PLAIN, "raster"),
-        ("# time px py pz\n" + table("0.5 {x} {y} {z}"), "--columns"),
-        ("x,y,z\n" + COMMAS + "a,b,c\n" + COMMAS, "line 5"),
         ("x,y,z\n" + COMMAS + "1,5,2.5,3.5\n", "line 5"),
-        ("x,y,z,note\n" + table('{x},{y},{z},"a'), "quote"),
-        ("x,y,z,note\n" + table('{x},{y},{z},"')[:-2], "quote"),
         (PLAIN.replace(".", ",") * 200 + "1.234 2 3\n", "line 601"),
         (("1.5 2.5 " * 20 + "\n") * 3, "a row for each point"),
         ("2\n" + PLAIN, "more than the 2"),
