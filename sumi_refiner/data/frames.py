@@ -15,7 +15,7 @@ _LEAST_COVER = 0.15
 
 def check_on_surface(scan: np.ndarray, complete: np.ndarray) -> None:
     """Require most of an (N, 3) scan to lie on the (M, 3) points of its complete shape."""
-    _, middle, longest = np.sort(np.ptp(complete, axis=0))
+    _, middle, longest = np.sort(np.ptp(np.ascontiguousarray(complete.T), axis=1))
     spacing = 1.2 / np.sqrt(len(complete))  # From a cube's surface to the nearest of that many points on it.
     _check("scan", scan, complete, _SCAN_GAP + spacing, max(_SPECK, _LEAST_COVER * middle / longest))
 

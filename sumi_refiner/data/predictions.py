@@ -55,13 +55,14 @@ class Predicted(Split):
         row = self._rows[index]
         scan, target = self._source._load(row, rng)
         points = read_cloud(self.folder / str(self.files[index])).points
-        real = points.any(axis=1)  # Padding is known as such only before it is moved.
-        if not (np.isfinite(points).all() and real.any()):
+        # Padding is known as such only before it is moved. Most files have none, which is quick to see.
+        real = points if points[:, 0].all() else points[points.any(axis=1)]
+        if not (np.isfinite(points).all() and len(real)):
             raise ValueError(f"the prediction for {self.labels[index].name} is not finite, or is all zeros")
-        prediction = self._source.to_sample_frame(row, points[real])
+        prediction = self._source.to_sample_frame(row, real)
         self._source.check_prediction(prediction, target)
-        if self._keep_padding:
-            prediction = np.concatenate([prediction, points[~real]])
+        if self._keep_padding and len(real) < len(points):
+            prediction = np.concatenate([prediction, np.zeros((len(points) - len(real), 3))])
         return scan, target, prediction.astype(np.float32)
 
     @property

@@ -129,7 +129,8 @@ def sample_scores(
 
 
 def without_padding(cloud: Tensor) -> Tensor:
-    return cloud[cloud.any(dim=1)]
+    # Most clouds have none, and a look at one column is far quicker than a look along each row.
+    return cloud if cloud[:, 0].count_nonzero() == len(cloud) else cloud[cloud.any(dim=1)]
 
 
 def scaled(name: str, protocol: Protocol) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sumi_refiner.io import READ_SUFFIXES
@@ -27,17 +27,20 @@ def is_scan(file: str) -> bool:
 
 def all_files(folder: Path, *, skipping: Path | None = None) -> list[str]:
     """Return the visible files below `folder`, as sorted relative paths with forward slashes."""
-    found, skipped = [], skipping and skipping.resolve()
-    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        here = Path(parent).resolve()
-        # A link to a folder above would be followed without end.
-        closed = {skipped, here, *here.parents}
-        folders[:] = [
-            name for name in folders if not is_hidden(name) and (here / name).resolve() not in closed
-        ]
-        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        found += [prefix + name for name in names if not is_hidden(name)]
-    return sorted(found)
+
+    def below(path: str, prefix: str, closed: set[str]) -> Iterator[str]:
+        with os.scandir(path) as scan:
+            entries = [entry for entry in scan if not is_hidden(entry.name)]
+        for entry in entries:
+            if not entry.is_dir():
+                yield prefix + entry.name
+            elif (real := os.path.realpath(entry)) not in closed:
+                yield from below(entry.path, f"{prefix}{entry.name}/", closed | {real})
+
+    # A link to a folder above, or to one that leads here, would be followed without end.
+    root = folder.resolve()
+    closed = [root, *root.parents, *([skipping.resolve()] if skipping else [])]
+    return sorted(below(str(folder), "", set(map(str, closed))))
 
 
 def point_files(folder: Path) -> list[str]:
@@ -69,7 +72,3 @@ def some(names: Iterable[str], most: int = 6) -> str:
     ordered = sorted(names)
     rest = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + rest if ordered else "nothing"
-
-
-def _raise(error: OSError) -> None:
-    raise error

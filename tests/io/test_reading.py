@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sumi_refiner import io
+from sumi_refiner.io.folders import all_files
 from tests.io import samples
 from tests.io.samples import COLOURS, FILES, POINTS, TRIANGLES, saved
 
@@ -227,3 +228,12 @@ def test_a_bin_file_that_shows_no_width_is_refused(tmp_path):
 def test_neither_reading_nor_the_command_line_imports_torch():
     check = "import sys, sumi_refiner.io, sumi_refiner.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_folders_that_link_to_each_other_are_listed_once_round(tmp_path):
+    for name, other in ("ab", "ba"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "scan.ply").touch()
+        (tmp_path / name / "link").symlink_to(tmp_path / other)
+    assert all_files(tmp_path) == ["a/link/scan.ply", "a/scan.ply", "b/link/scan.ply", "b/scan.ply"]
+    assert all_files(tmp_path, skipping=tmp_path / "b") == ["a/scan.ply"]
