@@ -92,7 +92,7 @@ def timed(clock: Callable[[], float], work: Callable, *given: object) -> float:
 def main(
     clouds: int = 1200, rounds: int = 3, suffix: str = ".ply", own: bool = False, cpu_time: bool = False
 ) -> None:
-    """`--suffix` is the predictions' format, `--own` makes own pairs, and `--cpu-time` suits a busy machine."""
+    """`--suffix` is the predictions' format, `--own` makes own pairs, `--cpu-time` suits a busy machine."""
     # A child's time counts too, for the start-up.
     clock = (lambda: time.process_time() + sum(os.times()[2:4])) if cpu_time else time.perf_counter
     print(f"{machine()}; {clouds:,} {suffix} files; {'CPU' if cpu_time else 'wall'} time\n")

@@ -14,7 +14,7 @@ from sumi_refiner.io.cloud import excerpt
 
 _NUMBER = re.compile(r"\s*[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)\s*", re.I | re.A)
 _COMMENT = re.compile(r'[ \t"]*(#(?![A-Z/0]+[!?]|N/A)|//|%)')  # #DIV/0! is a spreadsheet's failed cell
-_NAME = re.compile(r'[^\s,;"]+(?: +(?:[(\[].*?[)\]]|(?:id|no|nr|number|name|field)\b))*', re.I)  # Point ID
+_NAME = re.compile(r'(?i)"[^"]*"?|point +(?:id|no|number)\b|scalar field|[^\s,;"]+(?: +[(\[].*?[)\]])?')
 _SUMMARY = re.compile(r"\W*((grand )?total|sum|mean|average|median|count|min|max|std\.? ?(dev)?)\W*$", re.I)
 _MISSING = re.compile(r"^ *(|-|n/?a|null|none|#.*[!?a]|-?nan\(\w*\)|-?1\.#\w+) *$", re.I | re.M)
 _COLMAP = ["POINT3D_ID", "X", "Y", "Z", "R", "G", "B", "ERROR"]
@@ -158,5 +158,5 @@ def _header(line: str, separator: str) -> list[str]:
     """The names in a line or a comment, if it speaks of the axes."""
     line = re.sub(r"(?i)^[#/%]+ *((columns|fields|format): *)?", "", line).rstrip(_BARE)
     names = _cells(line, separator) if separator != " " and separator in line else _NAME.findall(line)
-    names = [name.strip() for name in names]
+    names = [name.strip(' "') for name in names]
     return names if all(find_axes(names)[:2]) or {*"xyz"} <= {name[-1:].lower() for name in names} else []

@@ -119,6 +119,16 @@ def test_text_stays_text(tmp_path):
     assert (tmp_path / "b.csv").read_bytes().replace(b".0,", b",") == source.read_bytes()
 
 
+@pytest.mark.parametrize("suffix", [".txt", ".csv", ".tsv"])
+def test_a_result_reads_back_with_its_names_labels_and_mark(tmp_path, suffix):
+    fields = {"Scan Angle": [0.5, 1, 2], "class": [1, 2, 3], "id": [7, 8, 9], "note": ["a b", "#1, c", "d"]}
+    cloud = io.Cloud(np.array(POINTS), fields={name: np.array(values) for name, values in fields.items()})
+    io.write_cloud(tmp_path / f"a{suffix}", cloud.with_generated(np.ones((1, 3))))
+    copy = io.read_cloud(tmp_path / f"a{suffix}")
+    assert {name: values[:3].tolist() for name, values in copy.fields.items()} == fields
+    assert copy.generated.tolist() == [False, False, False, True]
+
+
 def test_a_missing_value_leaves_its_column_numbers(tmp_path):
     cloud = io.read_cloud(
         saved(tmp_path, "a.csv", "x;y;z;slope;code\n1,5;2;3;0,5;1_2\n4;5;6;NA;3\n7;8;9;;4\n")
