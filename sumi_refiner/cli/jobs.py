@@ -54,8 +54,7 @@ def plan_jobs(
 
 
 def file_job(source: Path, output: Path, view: str | None) -> Job:
-    if output.suffix.lower() not in io.WRITE_SUFFIXES:
-        raise ValueError(f"cannot write {output}: end its name in one of {' '.join(io.WRITE_SUFFIXES)}")
+    io.check_output_suffix(output)
     if output.suffix.lower() in (".las", ".laz"):
         import_module("laspy")
     job = Job(source, output, _picture_path(output, view))

@@ -106,8 +106,7 @@ def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
 def write_cloud(path: str | os.PathLike[str], cloud: Cloud) -> list[str]:
     """Write all of a cloud that the format can hold. Return notes on what it cannot, and on float64."""
     path = Path(path)
-    if path.suffix.lower() not in _WRITERS:
-        raise ValueError(f"cannot write {path}: end its name in one of {' '.join(WRITE_SUFFIXES)}")
+    check_output_suffix(path)
     if cloud.points.shape[1:] != (3,) or not len(cloud.points):
         raise ValueError(f"cannot write {path}: points must be (N, 3) with N > 0, got {cloud.points.shape}")
     for name, values in cloud.fields.items():
@@ -115,6 +114,11 @@ def write_cloud(path: str | os.PathLike[str], cloud: Cloud) -> list[str]:
             raise ValueError(f"cannot write {path}: {name} has {len(values)} rows, not {len(cloud.points)}")
     with atomic_path(path) as temporary, np.errstate(all="ignore"):
         return _WRITERS[path.suffix.lower()](temporary, cloud)
+
+
+def check_output_suffix(path: Path) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise ValueError(f"cannot write {path}: end its name in one of {' '.join(WRITE_SUFFIXES)}")
 
 
 def default_up(path: str | os.PathLike[str]) -> str:

@@ -18,6 +18,9 @@ _SPELLINGS: dict[tuple[str, ...], list[Sequence[str]]] = {
 }
 _SAMPLE_ROWS = 10_000
 
+# Parts of a cloud that a format may hold, as a note names them.
+MARK, DEEP_COLOURS = "the mark on generated points", "colour depth beyond 8 bits"
+
 
 def from_columns(columns: Sequence[Column]) -> Cloud:
     """A cloud of named (N,) or (N, K) columns, three of which are x, y and z in either case."""
@@ -121,9 +124,9 @@ def not_kept(cloud: Cloud, holds: Collection[str], fields: Iterable[str] = ()) -
     records = [] if header is None else [*header.vlrs, *(header.evlrs or [])]
     parts = {
         "colours": colours is not None,
-        "colour depth beyond 8 bits": deep and "colours" in holds,
+        DEEP_COLOURS: deep and "colours" in holds,
         "faces": cloud.triangles is not None,
-        "the mark on generated points": marks is not None and marks.any() and not marks.all(),
+        MARK: marks is not None and marks.any() and not marks.all(),
         "the viewpoint": cloud.viewpoint is not None,
         "the coordinate system": any(record.user_id in ("LASF_Projection", "liblas") for record in records),
         "the archive's other arrays": bool(getattr(cloud.layout, "other_arrays", None)),

@@ -43,6 +43,12 @@ def take_bytes(stream: BinaryIO, size: int, count: int, what: str = "points") ->
     return stream.read(size * count)
 
 
+def check_exact(claimed: int, held: int, what: str = "points") -> None:
+    check_whole(claimed, held, what)
+    if held > claimed:
+        raise undercounted(claimed, what)
+
+
 def check_end(stream: BinaryIO, count: int, row_size: int | None) -> None:
     """Refuse a further row after the last: a line of numbers, or `row_size` bytes that are not padding."""
     rest = stream.read(max(4096, row_size or 0))
@@ -95,9 +101,7 @@ def text_rows(
             rows = load(dict.fromkeys(spare, number_or_nan))
     except ValueError as error:
         raise damaged(str(error).split(";")[0]) from error
-    check_whole(count, len(rows), what)
-    if len(rows) > count:
-        raise undercounted(count, what)
+    check_exact(count, len(rows), what)
     return rows
 
 

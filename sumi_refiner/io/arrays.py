@@ -13,8 +13,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from sumi_refiner.io._fields import (
+    DEEP_COLOURS,
+    MARK,
     Column,
     conventional_names,
+    distinct,
     from_columns,
     is_numeric,
     not_kept,
@@ -38,7 +41,6 @@ from sumi_refiner.io.objects import WIDEST_ROW
 _POINT_KEYS = ("points", "xyz", "pts", "vertices", "coords", "pos")
 _TRIPLES = {"colours": CHANNELS, "colors": CHANNELS, "rgb": CHANNELS, "normals": NORMALS}
 _FACE_KEYS = ("triangles", "faces")
-_MARK = "the mark on generated points"
 
 
 class _Layout(NamedTuple):
@@ -97,7 +99,7 @@ def write_npy(path: Path, cloud: Cloud) -> list[str]:
         columns.update({axis: columns[axis].astype(_floating(stored)) for axis in AXES})
         fields = [(name, values.dtype, values.shape[1:]) for name, values in columns.items()]
         array = np.rec.fromarrays(list(columns.values()), dtype=fields, shape=len(cloud.points))
-        holds.append(_MARK)
+        holds.append(MARK)
     else:
         array = _like(layout, np.stack(list(to_columns(replace(cloud, generated=None)).values()), axis=1))
     with path.open("wb") as stream:  # numpy's own writing hides why a write failed
@@ -118,17 +120,16 @@ def write_npz(path: Path, cloud: Cloud) -> list[str]:
     for key, names in (("colours", CHANNELS), ("normals", NORMALS)):
         if set(names) <= fields.keys():
             ours[key] = np.stack([fields.pop(name) for name in names], axis=1)
-    arrays = {**layout.other_arrays, **fields}
-    arrays |= {layout.keys.get(key, key): array for key, array in ours.items() if array is not None}
+    named = {layout.keys.get(key, key): array for key, array in ours.items() if array is not None}
+    fields = dict(zip(distinct(fields, taken=named), fields.values(), strict=True))
+    arrays = {**layout.other_arrays, **fields, **named}
     if len(arrays) > 1 and layout.keys.get("points", "points").lower() not in _POINT_KEYS:
         arrays["points"] = arrays.pop(layout.keys["points"])  # beside others, only this name is certain
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
                 npy.write_array(stream, array, allow_pickle=False)
-    return not_kept(
-        cloud, ["colours", "colour depth beyond 8 bits", "faces", _MARK, "the archive's other arrays"]
-    )
+    return not_kept(cloud, ["colours", DEEP_COLOURS, "faces", MARK, "the archive's other arrays"])
 
 
 def _read_array(stream: IO[bytes], size: int) -> np.ndarray:

@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from sumi_refiner.io._fields import canonical_names, not_kept, numeric_columns, with_attributes
+from sumi_refiner.io._fields import (
+    DEEP_COLOURS,
+    MARK,
+    canonical_names,
+    not_kept,
+    numeric_columns,
+    with_attributes,
+)
 from sumi_refiner.io.cloud import (
     AXES,
     CHANNELS,
@@ -26,7 +33,7 @@ _SHORTEST_RECORD = 54  # bytes
 _LARGEST_STEP = 2**31 - 1  # a coordinate is stored as an int32 number of steps from an offset
 _LONGEST_NAME = 32
 _WKT_RECORD = 2112
-_HOLDS = ["colours", "colour depth beyond 8 bits", "the mark on generated points", "the coordinate system"]
+_HOLDS = ["colours", DEEP_COLOURS, MARK, "the coordinate system"]
 
 
 def read(path: Path) -> Cloud:

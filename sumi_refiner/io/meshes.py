@@ -67,6 +67,8 @@ def read_obj(path: Path) -> Cloud:
     )
     if colours and len(colours) == len(coordinates):
         cloud = replace(cloud, colours=as_colours(np.reshape(colours, (-1, 3))))
+    elif colours:
+        unread["the colours that only some vertices have"] = None
     # A normal belongs to a corner of a face, and is a vertex's own only where their numbers agree.
     if len(normals) == len(coordinates) and all(c.partition("/")[0] == c.rpartition("/")[2] for c in corners):
         cloud = replace(cloud, fields=dict(zip(NORMALS, np.reshape(normals, (-1, 3)).T, strict=True)))
@@ -89,7 +91,9 @@ def read_off(path: Path) -> Cloud:
         raise undercounted(vertices + faces, "vertices and faces")
     if not vertices:
         return Cloud(np.empty((0, 3)))
-    names = [*AXES, *NORMALS * ("N" in prefix), *CHANNELS * ("C" in prefix)][: len(lines[0].split())]
+    width, textured = len(lines[0].split()), "ST" in prefix
+    names = [*AXES, *NORMALS * ("N" in prefix), *(*CHANNELS, "alpha") * ("C" in prefix)]
+    names = names[: max(3, width - 2 * textured)]
     try:
         spare: dict = dict.fromkeys(range(3, len(names)), number_or_nan)
         rows = np.loadtxt(
@@ -102,11 +106,15 @@ def read_off(path: Path) -> Cloud:
         raise damaged(excerpt(str(error))) from error
     if sizes.min(initial=0) < 0 or sizes.sum() != len(corners):
         raise damaged("a face has fewer corners than it says")
+    unread = {
+        "the faces' colours": sum(map(len, polygons)) > len(corners) + faces,
+        "texture coordinates" if textured else "the vertices' further values": width > len(names),
+    }
     return replace(
         from_columns(list(zip(names, rows.T, strict=True))),
         triangles=fan_triangles(sizes, corners),
         decimal=True,
-        unread=("the faces' colours",) * (sum(map(len, polygons)) > len(corners) + faces),
+        unread=tuple(part for part, present in unread.items() if present),
     )
 
 

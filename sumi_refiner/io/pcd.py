@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 import lzf
 import numpy as np
 
-from sumi_refiner.io._fields import Column, from_columns, not_kept, numeric_columns
+from sumi_refiner.io._fields import MARK, Column, distinct, from_columns, not_kept, numeric_columns
 from sumi_refiner.io._records import (
     check_end,
     header_lines,
@@ -24,7 +24,7 @@ from sumi_refiner.io._records import (
     write_text_rows,
 )
 from sumi_refiner.io.cloud import AXES, CHANNELS, NORMALS, Cloud, check_limit, check_whole, damaged, excerpt
-from sumi_refiner.io.precision import FLOAT64_NOTE, coordinate_type, narrowed
+from sumi_refiner.io.precision import FLOAT64_NOTE, coordinate_type, holds, narrowed
 
 _TYPES = {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
 _KEYWORDS = {
@@ -86,9 +86,12 @@ def write(path: Path, cloud: Cloud) -> list[str]:
             columns[name] = values.astype(dtype)
         elif name in NORMALS or values.dtype == np.float16:
             columns[name] = values.astype(np.float32)
+            if not holds(np.float32, values, decimal=cloud.decimal):
+                lost.append("the last digits of normals")
         elif cloud.decimal and values.dtype == np.float64:
             columns[name] = narrowed(values, (np.float32,), decimal=True)
     if cloud.colours is not None:
+        columns = dict(zip(distinct(columns, taken=("rgb", "rgba")), columns.values(), strict=True))
         red, green, blue = (columns.pop(name).astype(np.uint32) for name in CHANNELS)
         packed = red << 16 | green << 8 | blue
         if "alpha" in columns and columns["alpha"].dtype == np.uint8:
@@ -116,7 +119,7 @@ def write(path: Path, cloud: Cloud) -> list[str]:
         else:
             with TextIOWrapper(stream, "ascii", newline="\n") as text:
                 write_text_rows(text, [column for block in blocks for column in block.T], " ")
-    notes = not_kept(cloud, ["colours", "the mark on generated points", "the viewpoint"], lost)
+    notes = not_kept(cloud, ["colours", MARK, "the viewpoint"], lost)
     return notes if binary else [*notes, FLOAT64_NOTE]
 
 

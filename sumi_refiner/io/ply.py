@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from sumi_refiner.io._fields import Column, from_columns, not_kept, numeric_columns
+from sumi_refiner.io._fields import MARK, Column, from_columns, not_kept, numeric_columns
 from sumi_refiner.io._records import (
     check_end,
     header_lines,
@@ -144,7 +144,7 @@ def write(path: Path, cloud: Cloud) -> list[str]:
             write_records(
                 stream, [np.full(len(cloud.triangles), 3, np.uint8), cloud.triangles.astype(np.int32)]
             )
-    notes = not_kept(cloud, ["colours", "faces", "the mark on generated points"], lost)
+    notes = not_kept(cloud, ["colours", "faces", MARK], lost)
     # Whoever brought a PLY of doubles has a program that reads one.
     return notes if dtype is np.float32 or layout.double else [*notes, FLOAT64_NOTE]
 

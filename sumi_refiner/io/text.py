@@ -14,6 +14,7 @@ import numpy as np
 
 from sumi_refiner.io._columns import names_each
 from sumi_refiner.io._fields import (
+    MARK,
     conventional_names,
     is_numeric,
     not_kept,
@@ -21,18 +22,9 @@ from sumi_refiner.io._fields import (
     unnamed,
     with_attributes,
 )
-from sumi_refiner.io._records import write_text_rows
+from sumi_refiner.io._records import check_exact, write_text_rows
 from sumi_refiner.io._table import Table, with_point
-from sumi_refiner.io.cloud import (
-    AXES,
-    CHANNELS,
-    MAX_POINTS,
-    NORMALS,
-    Cloud,
-    check_limit,
-    check_whole,
-    undercounted,
-)
+from sumi_refiner.io.cloud import AXES, CHANNELS, MAX_POINTS, NORMALS, Cloud, check_limit
 from sumi_refiner.io.objects import WIDEST_ROW
 from sumi_refiner.io.precision import narrowed
 
@@ -81,9 +73,7 @@ def read(path: Path, columns: list[str] | None = None) -> Cloud:
         table = Table(sample, columns, pts=suffix == ".pts")
         values = _plain_numbers(path, sample, table) or table.columns(chain(sample[table.start :], stream))
     if table.count is not None:
-        check_whole(table.count, len(values[0]))
-        if table.count < len(values[0]):
-            raise undercounted(table.count)
+        check_exact(table.count, len(values[0]))
     if table.left_out:
         lines = ", ".join(map(str, table.left_out[:6])) + ", ..." * (len(table.left_out) > 6)
         warnings.warn(f"{path}: left out what is no point, on line {lines}", stacklevel=3)
@@ -119,7 +109,7 @@ def write(path: Path, cloud: Cloud) -> list[str]:
         style = cloud.layout if cloud.generated is None or cloud.layout.header is not None else style
     holds, lost = ["colours"], []
     if style.header is not None:
-        holds.append("the mark on generated points")
+        holds.append(MARK)
     else:
         if cloud.generated is not None:
             del columns["generated"]

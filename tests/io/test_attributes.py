@@ -57,6 +57,35 @@ def test_obj_and_off_vertices_keep_their_normals(tmp_path):
         assert_array_equal(io.read_cloud(tmp_path / "b.ply").fields["ny"][:40], NORMALS[:, 1])
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "lost"),
+    [
+        ("a.obj", "v 1 2 3 0.1 0.2 0.3\nv 4 5 6\n", "the colours that only some vertices have"),
+        ("a.off", "STCOFF\n1 0 0\n1 2 3 10 20 30 0.5 0.5\n", "texture coordinates"),
+        ("a.off", "OFF\n1 0 0\n1 2 3 10 20 30\n", "the vertices' further values"),
+    ],
+)
+def test_values_of_a_mesh_that_are_not_read_are_named(tmp_path, name, text, lost):
+    assert completed(saved(tmp_path, name, text), tmp_path / "b.npz") == [f"not kept: {lost}"]
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("rgb", ".pcd"), ("points", ".npz"), ("colours", ".npz")])
+def test_a_field_survives_under_a_name_that_the_format_needs(tmp_path, name, suffix):
+    io.write_cloud(tmp_path / f"a{suffix}", io.Cloud(POINTS, CLOUD.colours, fields={name: np.arange(40)}))
+    fields = io.read_cloud(tmp_path / f"a{suffix}").fields
+    assert [fields[key].tolist() for key in fields if key.startswith(name)] == [list(range(40))]
+
+
+def test_normals_that_pcd_rounds_are_named(tmp_path):
+    cloud = io.Cloud(POINTS, fields=dict(zip(("nx", "ny", "nz"), POINTS.T / 3, strict=True)))
+    assert io.write_cloud(tmp_path / "a.pcd", cloud) == ["not kept: the last digits of normals"]
+
+
+def test_off_vertices_keep_their_alpha(tmp_path):
+    cloud = io.read_cloud(saved(tmp_path, "a.off", "COFF\n1 0 0\n1 2 3 10 20 30 128\n"))
+    assert (cloud.colours.tolist(), cloud.fields["alpha"].tolist()) == ([[10, 20, 30]], [128])
+
+
 def test_pcd_keeps_its_viewpoint_its_alpha_and_its_wide_and_long_fields(tmp_path):
     header = "FIELDS x y z rgba fpfh t\nSIZE 4 4 4 4 4 8\nTYPE F F F U F U\nCOUNT 1 1 1 1 2 1\n"
     header += "VIEWPOINT 1 2.5 3 0 1 0 0\nPOINTS 1\nDATA ascii\n"
