@@ -18,11 +18,9 @@ demo: $(VENV)/.view
 speed: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
 
-# Installs nothing, so that it runs with no network: PYTHON must already have the dev extra.
+# Installs nothing, so that it runs with no network: PYTHON must already have the train extra, pytest and scipy.
 gpu-check:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device')"
-	$(PYTHON) -m pytest $$(find tests -name 'test_*cuda*.py')
-	$(PYTHON) -m benchmarks.speed --gpu-only
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 dist: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet build twine

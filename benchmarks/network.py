@@ -1,19 +1,15 @@
-"""The network beside the paper's variant, at larger sizes and on a GPU: python -m benchmarks.network"""
+"""The network beside the paper's variant, and at larger sizes: python -m benchmarks.network"""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial as bind
 
 import torch
 from torch import nn
 
-from benchmarks.hosts import inference, scans, untrained
-from benchmarks.timing import Row, Work, compare, measure, print_table
+from benchmarks.hosts import inference, untrained
+from benchmarks.timing import Row, compare, print_table
 from sumi_refiner import SUMICompletion
-from sumi_refiner.graphs import capture
-from sumi_refiner.metrics import chamfer_l1
 
-GPU_BATCH = 64
 MOST_GROWTH = 12  # Of the time, for ten times the points.
 
 
@@ -25,30 +21,6 @@ def active(*sizes: int, **options: str) -> SUMICompletion:
         if not weight.any():
             nn.init.normal_(weight, std=0.005)
     return model.eval()
-
-
-def captured(model: SUMICompletion, batch: int) -> Work:
-    """A bf16 CUDA graph of `model`, checked against its eager float32 result."""
-    partial = scans(batch, "cuda")[0]
-    with torch.autocast("cuda", torch.bfloat16):
-        replay = capture(model.cuda(), partial)
-    with torch.no_grad():
-        difference = chamfer_l1(replay(partial).dense, model(partial).dense).max()
-    if not difference < 2e-3:
-        raise AssertionError(f"the graph's result is {difference:.4f} from the eager one")
-    return bind(replay, partial)
-
-
-def gpu_rows() -> Iterator[Row]:
-    paper = active(variant="paper")
-    work, peer = "paper variant, 200 steps, one cloud, bf16 graph", "the same in eager float32"
-    row = compare(work, captured(paper, 1), peer, inference(paper, "cuda"), target=5, device="cuda", rounds=3)
-    yield replace(row, note=untrained(paper))
-    model = active()
-    for batch in (1, GPU_BATCH):
-        (seconds,) = measure(captured(model, batch), device="cuda")
-        note = f"{batch / seconds:,.0f} clouds a second; {untrained(model)}"
-        yield Row(f"SUMICompletion(), batch {batch}, bf16 graph", seconds, note=note, device="cuda")
 
 
 def growth_row(*sizes: int) -> Row:
@@ -71,4 +43,4 @@ def cpu_rows() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    print_table(gpu_rows() if torch.cuda.is_available() else cpu_rows())
+    print_table(cpu_rows())

@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
-from pykdtree.kdtree import KDTree
 from torch import Tensor
 
 from benchmarks.timing import Row, compare, measure, print_table
@@ -70,6 +69,8 @@ def cloud_pair(size: int, target_size: int, place: str, batch: int = 1) -> tuple
 
 
 def chamfer_row(size: int, target_size: int, place: str, **options: float) -> Row:
+    from pykdtree.kdtree import KDTree  # The GPU rows do without it.
+
     prediction, target = cloud_pair(size, target_size, place)
     one, other = prediction[0].numpy(), target[0].numpy()
 
@@ -83,6 +84,8 @@ def chamfer_row(size: int, target_size: int, place: str, **options: float) -> Ro
 
 def knn_row(size: int, k: int, query_size: int | None = None, **options: float | None) -> Row:
     """Search a cloud for its own points, or for `query_size` others from the same surface."""
+    from pykdtree.kdtree import KDTree
+
     cloud = surface(size, 0)[None]
     queries = cloud if query_size is None else surface(query_size, 1)[None]
     array, query_array = cloud[0].numpy(), queries[0].numpy()

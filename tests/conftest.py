@@ -3,6 +3,20 @@ from pathlib import Path
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="let the CPU play the card in the CUDA tests")
+
+
+@pytest.fixture(scope="session")
+def card(request):
+    """The type of device that the CUDA tests hold against the CPU."""
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    return "cpu" if request.config.getoption("--rehearse") else pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Third-party meshes, scans and golden values, which are kept beside the checkout and not in it."""

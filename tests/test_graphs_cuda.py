@@ -1,10 +1,13 @@
 import pytest
 import torch
 
+from sumi_refiner import SUMIRefiner
 from sumi_refiner.graphs import capture
 from sumi_refiner.metrics import chamfer_l1
+from sumi_refiner.ops import dispatch
 from tests.networks import (
     UPSAMPLING,
+    blurred_box,
     box_corner,
     disturbed,
     host_tensors,
@@ -34,6 +37,23 @@ def test_the_card_agrees_with_the_cpu_and_a_replay_with_both(variant):
     assert chamfer_l1(replayed.cpu(), on_cpu) < 1e-3
     with pytest.raises(ValueError, match="captured for shapes"):
         replay(scan[:, :10].cuda())
+
+
+@needs_cuda
+@pytest.mark.parametrize("with_triton", [True, False])
+def test_the_bundled_refiner_replays_on_a_new_pair(with_triton, monkeypatch):
+    if not with_triton:
+        monkeypatch.setattr(dispatch, "_fastest_on_cuda", lambda device: "numba")
+    refiner = SUMIRefiner.from_pretrained().cuda()
+    (example, example_scan, _), (prediction, scan, truth) = (
+        [cloud[None].cuda() for cloud in blurred_box(seed=seed)] for seed in (0, 1)
+    )
+    replay = capture(refiner, example, partial=example_scan[:, :800])
+    with torch.no_grad():
+        eager = chamfer_l1(refiner(prediction, partial=scan[:, :800]), truth)
+    replayed = chamfer_l1(replay(prediction, partial=scan[:, :800]), truth)
+    assert replayed < 0.9 * chamfer_l1(prediction, truth)
+    torch.testing.assert_close(replayed, eager, rtol=0.03, atol=0)
 
 
 @needs_cuda

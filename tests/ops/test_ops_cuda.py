@@ -50,7 +50,13 @@ def test_sampling_agrees_with_the_reference(triton_backend, kind, size):
     check_sampling("triton", DEVICE, kind, size, 200)
 
 
-@pytest.mark.parametrize("backend", ["torch", "pytorch3d"])
+def test_a_million_points_agree_with_the_cpu(triton_backend):
+    queries, points, *_ = clouds("scattered", 10_000, 1_000_000)
+    on_card = ops.knn(queries.to(DEVICE), points.to(DEVICE), 4)[0]
+    torch.testing.assert_close(on_card.cpu(), ops.knn(queries, points, 4)[0], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba", "pytorch3d"])
 def test_other_back_ends_agree_with_the_reference(backend):
     pytest.importorskip(backend)
     check_chamfer(backend, DEVICE, "ragged", 100, 300)
@@ -81,6 +87,15 @@ def test_a_cuda_graph_replays_on_new_clouds(triton_backend, size):
         captured.copy_(new)
     graph.replay()
     torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+def test_a_second_card_leaves_the_first_alone():
+    held = torch.cuda.memory_allocated(0)
+    torch.cuda.reset_peak_memory_stats(0)
+    check_knn(None, "cuda:1", "ragged", 100, 300, 8)
+    check_sampling(None, "cuda:1", "ragged", 300, 50)
+    assert torch.cuda.max_memory_allocated(0) <= held
 
 
 def test_lengths_out_of_range_are_clamped():
