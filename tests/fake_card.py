@@ -41,6 +41,17 @@ def capturing(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
 
 
+@pytest.fixture(autouse=True)
+def attention_with_no_driver(monkeypatch):
+    """A CUDA build of torch would ask the card which of its kernels for attention it can run."""
+
+    def attention(*arguments, **options):
+        return torch._scaled_dot_product_attention_math(*arguments, **options)[0]
+
+    if torch.backends.cuda.is_built():
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+
+
 class OnTheCardAlone(TorchDispatchMode):
     """Fails at an operation that copies between the host and the card, or that touches another card."""
 
