@@ -1,5 +1,6 @@
 """The `sumi-refiner` command. Its modules import torch inside a command, so that --help is instant."""
 
+import io
 import sys
 from typing import Any
 
@@ -34,6 +35,9 @@ def _overview(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command. An error of use is one line and exit status 1, or 2 for a bad command line."""
+    # Redirected on Windows, it has a code page that lacks most of the letters that a file's name can have.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(arguments, prog_name="sumi-refiner", standalone_mode=False)
     except _UsageError as error:

@@ -176,7 +176,7 @@ def _by_name(arguments: Sequence[str]) -> dict[str, Path]:
         entries.append((name, Path(folder).expanduser()) if named else ("", Path(text)))
     short = [name or folder.absolute().name for name, folder in entries]
     names = [
-        own if name or short.count(own) == 1 else str(folder)
+        own if name or short.count(own) == 1 else folder.as_posix()
         for own, (name, folder) in zip(short, entries, strict=True)
     ]
     if len(set(names)) < len(names):

@@ -1,6 +1,6 @@
 """Which inputs make which result. Every path is checked before any work is done."""
 
-import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -134,8 +134,11 @@ def _picture_path(output: Path, view: str | None) -> Path | None:
 
 
 def _check_writable(folder: Path, wanted: Path) -> None:
+    # `tempfile` would take a refusal on Windows for a clash of names, and try others without end.
+    probe = folder / f".{uuid.uuid4().hex}.tmp"
     try:
-        tempfile.TemporaryFile(dir=folder).close()
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except FileNotFoundError:
         raise ValueError(f"cannot write {wanted}: there is no folder {folder}; make it first") from None
     except OSError as error:

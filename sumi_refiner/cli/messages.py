@@ -18,8 +18,10 @@ def describe(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and (name := (error.name or "").split(".")[0]) in _EXTRAS:
         return f"this needs {name}: pip install 'sumi-refiner[{_EXTRAS[name]}]'"
     if isinstance(error, OSError) and error.filename and error.strerror:
-        remedy = {FileNotFoundError: "; check the path", PermissionError: "; check its permissions"}
-        return f"{error.filename}: {error.strerror.lower()}{remedy.get(type(error), '')}"
+        if isinstance(error, FileNotFoundError):  # Each system has its own words for it.
+            return f"{error.filename}: no such file or directory; check the path"
+        remedy = "; check its permissions" if isinstance(error, PermissionError) else ""
+        return f"{error.filename}: {error.strerror.lower()}{remedy}"
     if isinstance(error, MemoryError):
         return "out of memory; use a smaller input"
     return str(error)

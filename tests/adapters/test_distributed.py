@@ -1,5 +1,7 @@
 import itertools
+import sys
 
+import pytest
 import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
@@ -31,6 +33,7 @@ def train_each_way(rank, cases, folder):
     distributed.destroy_process_group()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's loopback for Gloo")
 def test_two_ranks_with_different_data_stay_identical(tmp_path):
     kinds = SMALL[:2] + [kind for kind in REAL if find_checkout(kind.split()[1])]
     designs = [("local", "dense"), ("paper", "dense"), ("paper", "fine"), ("paper", "coarse")]

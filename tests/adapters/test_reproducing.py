@@ -24,7 +24,7 @@ NARROW = "--sumi width=16 num_inference_steps=1"
 
 def commands():
     """The script's arguments in each command, once a shell has unrolled the page's loops."""
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/reproducing.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/reproducing.md").read_text("utf-8"), re.DOTALL)
     echoes = "".join(block.replace(f"python {SCRIPT}", "echo") for block in blocks if SCRIPT in block)
     return subprocess.run(
         ["bash", "-ec", echoes], capture_output=True, text=True, check=True

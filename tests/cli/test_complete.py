@@ -177,7 +177,7 @@ def test_another_scan_in_the_output_folder_survives_and_a_project_can_move(run):
     for project in ("project", "moved"):
         Path("project").rename(project)
         status, printed, errors = run(f"complete {project}/day1 -o {project}/day2")
-        assert status == 1 and "1 of 2" in printed and "day2/chair.ply exists" in errors
+        assert status == 1 and "1 of 2" in printed and f"{Path('day2/chair.ply')} exists" in errors
         assert_array_equal(io.read_points(f"{project}/day2/chair.ply"), SCAN)
 
 
@@ -206,6 +206,14 @@ def test_what_a_result_cannot_hold_is_named_in_one_line(run):
     assert "--columns 2,3,4" in run("complete ids.txt")[2]
     printed = run("complete ids.txt --columns id,x,y,z -o out.npy")[1]
     assert "out.npy: not kept: the mark on generated points, id\n" in printed
+
+
+def test_a_name_that_the_output_cannot_spell_is_no_error(run, monkeypatch):
+    io.write_points("\u70b9.ply", SCAN)
+    with Path("log").open("w", encoding="cp1252") as log, monkeypatch.context() as patched:
+        patched.setattr(sys, "stdout", log)
+        assert run("complete \u70b9.ply")[0] == 0
+    assert rb"wrote \u70b9-completed.ply" in Path("log").read_bytes()
 
 
 def test_the_demo_destroys_nothing(run):

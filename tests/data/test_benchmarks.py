@@ -67,7 +67,7 @@ def test_pcn_names_a_shape_that_is_cut_short_or_gone(pcn):
     with pytest.raises(ValueError, match=f"{shape}.pcd has 100 points"):
         open_data(pcn).test[1]
     file.unlink()
-    with pytest.raises(ValueError, match=f"{shape}/00.pcd has no complete shape"):
+    with pytest.raises(ValueError, match=rf"{shape}[/\\]00.pcd has no complete shape"):
         open_data(pcn).split("test")
     shutil.rmtree(pcn / "test" / "partial" / shape)
     with pytest.raises(ValueError, match=f"PCN.json lists shapes .* lacks: {shape}"):

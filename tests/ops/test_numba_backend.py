@@ -1,4 +1,4 @@
-import multiprocessing
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numba.core.caching
@@ -106,7 +106,7 @@ def test_concurrent_calls(four_threads):
         assert torch.equal(result, ops.knn_indices(*pair, 4))
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.skipif(sys.platform != "linux", reason="Windows has no fork, and on macOS it is unsafe")
 def test_a_worker_forked_after_the_threads_started(four_threads):
     points = clouds("scattered", 1, 900)[1]
     expected = ops.knn_indices(points, points, 4)

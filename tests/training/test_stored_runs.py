@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from sumi_refiner import SUMICompletion
 from sumi_refiner.training import evaluate, train
@@ -29,7 +29,8 @@ def test_it_opens_and_gives_the_same_cloud(run):
 
 
 def test_it_resumes_to_the_same_weights_and_scores(run, boxes):
-    start, expected = load_file(run / "model.safetensors"), load_file(run.parent / "expected.safetensors")
+    start = load((run / "model.safetensors").read_bytes())  # Windows cannot replace a file that is mapped.
+    expected = load_file(run.parent / "expected.safetensors")
     progress = train(boxes, run, resume=True, max_steps=4)
     history = json.loads((run.parent / "history.json").read_text())
     assert [entry["cd_l1"] for entry in progress.history] == pytest.approx(
