@@ -76,10 +76,12 @@ class OnTheCardAlone(TorchDispatchMode):
 
 @contextmanager
 def on_the_card(*modules, precision=None, copies=0):
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         for layer in (layer for module in modules for layer in module.modules()):
             for tensors in (layer._parameters, layer._buffers):
                 tensors |= {name: like(tensor) for name, tensor in tensors.items() if tensor is not None}
+            if copies and hasattr(layer, "scheduler"):  # torch 2.4 would really send a real table.
+                layer.scheduler.alphas_cumprod = fake.from_tensor(layer.scheduler.alphas_cumprod)
         # With no card, `torch.autocast` would turn itself off.
         torch.set_autocast_enabled("cuda", precision is not None)
         torch.set_autocast_dtype("cuda", precision or torch.float16)

@@ -22,7 +22,8 @@ def test_a_patched_host_scores_as_on_the_cpu_and_trains_under_autocast(card, kin
         partial, target = partial.to(card), target.to(card)
         torch.testing.assert_close(chamfer_l1(model(partial)[-1], target).cpu(), expected, rtol=0.1, atol=0)
 
-    with torch.autocast(card, torch.bfloat16):
+    # In a rehearsal, a CPU that emulates bf16 would take minutes over the real hosts.
+    with torch.autocast(card, torch.bfloat16, enabled=card == "cuda" or kind in SMALL):
         loss = training_loss(model, model.train()(partial), target)
     loss.backward()
     gradient = torch.cat([each.grad.flatten() for each in model.fine.parameters() if each.grad is not None])
