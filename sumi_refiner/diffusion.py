@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sumi_refiner.ops.fusion import fused, row_count, row_numbers
 from sumi_refiner.schedulers import SEVERITIES, Scheduler, randn_tensor, started
 
 Generators = torch.Generator | list[torch.Generator]
 State = TypeVar("State")
+# For each step: t / T, and the weights of x0, the previous x_t and fresh noise that make its x_t.
+Plan = Sequence[Sequence[float]]
+MOST_FUSED_STEPS = 8  # A kernel holds its plans as constants, and longer ones would take long to compile.
 
 
 class Sampler(NamedTuple):
@@ -56,7 +60,9 @@ class Sampler(NamedTuple):
         noise = self.noise(self.steps, start)
         # Tracing and capture can follow neither the scheduler's branches nor a timestep read from a tensor.
         traced = torch.compiler.is_compiling() or (start.is_cuda and torch.cuda.is_current_stream_capturing())
-        chain = (PlannedChain if traced else SchedulerChain)(self.scheduler, self.steps, severity, start)
+        # Nor should the host wait for another device, to read each cloud's severity.
+        planned = traced or (severity is not None and not severity.is_cpu)
+        chain = (PlannedChain if planned else SchedulerChain)(self.scheduler, self.steps, severity, start)
 
         x_t = noise[0] if from_pure_noise else chain.add_noise(start, noise[0])
         for index in range(self.steps):
@@ -110,23 +116,37 @@ class PlannedChain:
     """`SchedulerChain` as sums with fixed weights. Every supported scheduler is linear, so they are equal."""
 
     def __init__(self, scheduler: Scheduler, steps: int, severity: Tensor | None, like: Tensor) -> None:
-        self._plans = _plans(scheduler, steps, severity is not None)
-        self._severity, self._like = severity, like
+        plans = _plans(scheduler, steps, severity is not None)
+        self._weights = (
+            _filled_in(like.detach(), severity, plans=plans)
+            if steps <= MOST_FUSED_STEPS
+            else _weights(like, severity, plans=plans)
+        )
 
     def time(self, index: int) -> Tensor:
-        return self._weight(index, 0)[:, 0, 0].expand(len(self._like))
+        return self._weights[:, index, 0]
 
     def add_noise(self, x_0: Tensor, noise: Tensor) -> Tensor:
-        return self._weight(0, 1) * x_0 + self._weight(0, 3) * noise
+        return _mixed(self._weights[:, 0], x_0, None, noise)
 
     def step(self, index: int, x_0: Tensor, x_t: Tensor, noise: Tensor) -> Tensor:
-        of_x_0, of_x_t, of_noise = (self._weight(index + 1, column) for column in (1, 2, 3))
-        return of_x_0 * x_0 + of_x_t * x_t + of_noise * noise
+        return _mixed(self._weights[:, index + 1], x_0, x_t, noise)
 
-    def _weight(self, index: int, column: int) -> Tensor:
-        """(B or 1, 1, 1). It is filled in on the device, since a graph cannot hold a copy from the host."""
-        weights = torch.stack([self._like.new_full((1, 1), plan[index][column]) for plan in self._plans])
-        return weights if self._severity is None else weights[self._severity]
+
+def _weights(like: Tensor, severity: Tensor | None, *, plans: tuple[Plan, ...]) -> Tensor:
+    """Each cloud's plan (B, steps, 4). It is filled in on the device: a graph cannot copy from the host."""
+    numbers = [like.new_full((), number) for plan in plans for step in plan for number in step]
+    weights = torch.stack(numbers).view(len(plans), -1, 4)
+    return weights.expand(len(like), -1, -1) if severity is None else weights.index_select(0, severity)
+
+
+_filled_in = fused("bm., b -> b..")(_weights)
+
+
+@fused("b., bn., bn., bn. -> bn.")
+def _mixed(weights: Tensor, x_0: Tensor, x_t: Tensor | None, noise: Tensor) -> Tensor:
+    _, of_x_0, of_x_t, of_noise = weights[:, None].split(1, dim=2)
+    return (of_x_0 * x_0 if x_t is None else of_x_0 * x_0 + of_x_t * x_t) + of_noise * noise
 
 
 def add_noise(scheduler: Scheduler, x_0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
@@ -141,12 +161,17 @@ def fixed_noise(count: int, like: Tensor) -> Tensor:
     It is a hash of each element's index. With no generator there is no state to share between threads, to
     break a compiled graph or to advance inside a captured one.
     """
-    state = torch.arange(1, count * like.shape[1] * 3 + 1, device=like.device)
+    return _hashed(like.detach()[:1].expand(count, -1, -1))[:, None].expand(-1, len(like), -1, -1)
+
+
+@fused("sn. -> sn.")
+def _hashed(like: Tensor) -> Tensor:
+    rows = row_numbers(like, 0, "s")[:, None] * row_count(like, 1) + row_numbers(like, 1)
+    state = 3 * rows[..., None] + torch.arange(1, 4, device=like.device)
     for _ in range(3):
         state = ((state ^ (state >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
-    uniform = ((state >> 9).to(like.dtype) + 0.5) / 2**23
-    noise = math.sqrt(2) * torch.erfinv(2 * uniform - 1)
-    return noise.view(count, 1, -1, 3).expand(-1, len(like), -1, -1)
+    uniform = ((state >> 9).int().to(like.dtype) + 0.5) / 2**23
+    return math.sqrt(2) * torch.erfinv(2 * uniform - 1)
 
 
 class _GivenNoise(TorchFunctionMode):
@@ -158,10 +183,6 @@ class _GivenNoise(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.noise if function is torch.randn else function(*args, **(kwargs or {}))
-
-
-# For each step: t / T, and the weights of x0, the previous x_t and fresh noise that make its x_t.
-Plan = Sequence[Sequence[float]]
 
 
 # Older compilers cannot treat a scheduler as a constant, so there the graph breaks around this function.

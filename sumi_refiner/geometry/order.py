@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner import ops
+from sumi_refiner.ops.fusion import fused
 
 _BITS = 20  # Of each axis.
 _SPREAD = (
@@ -20,11 +21,16 @@ def curve_order(points: Tensor, reach: float, real: Tensor | None = None) -> Ten
 
     Every nth of them is then an even sample. Rows that are not `real` (B, N) come last.
     """
+    return _curve_keys(points, real, reach=reach).argsort(dim=1, stable=True)
+
+
+@fused("bn., bn -> bn")
+def _curve_keys(points: Tensor, real: Tensor | None, *, reach: float) -> Tensor:
     cells = ((points.mT / reach + 1) * 2 ** (_BITS - 1)).nan_to_num(0).clamp(0, 2**_BITS - 1).long()
     for shift, mask in _SPREAD:
         cells = (cells | (cells << shift)) & mask
     keys = cells[:, 0] | (cells[:, 1] << 1) | (cells[:, 2] << 2)
-    return (keys if real is None else keys.where(real, 2**62)).argsort(dim=1, stable=True)
+    return keys if real is None else keys.where(real, 2**62)
 
 
 def children_in_order(parents: Tensor, children: Tensor) -> Tensor:

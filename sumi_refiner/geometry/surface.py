@@ -11,7 +11,8 @@ from torch import Tensor
 
 from sumi_refiner import ops
 from sumi_refiner._precision import is_autocasting, rounds_products
-from sumi_refiner.ops.clouds import gather_columns, real_rows
+from sumi_refiner.ops.clouds import gather_columns
+from sumi_refiner.ops.fusion import fused, within
 
 SURFACE_POINTS = 1024
 PLANE_NEIGHBOURS = 10
@@ -53,11 +54,12 @@ def transform(points: Tensor, matrices: Tensor) -> Tensor:
         return points @ matrices
 
 
+@fused("bn., b -> bn")
 def measured_rows(points: Tensor, lengths: Tensor | None = None) -> Tensor:
     """The (B, P) mask of the rows of (B, P, 3) that are finite, not (0, 0, 0) and not past `lengths`."""
     size = points.abs().sum(dim=2)
     real = (size > 0) & (size < torch.inf)
-    return real if lengths is None else real & real_rows(points, lengths)
+    return real if lengths is None else real & within(points, lengths)
 
 
 def fill_padding(partial: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -81,9 +83,16 @@ def measure_surface(partial: Tensor, lengths: Tensor | None = None, count: int =
 def neighbour_offsets(queries: Tensor, points: Tensor, k: int, lengths: Tensor | None = None) -> Tensor:
     """The (B, 3, k, N) vectors from each of (B, N, 3) queries to its k nearest of (B, M, 3) points."""
     nearest = ops.knn_indices(queries, points, min(k, points.shape[1]), point_lengths=lengths)
-    return gather_columns(points, nearest.mT) - queries.mT.contiguous()[:, :, None]
+    return offsets_to(queries, points, nearest)
 
 
+@fused("bn., bm., bn. -> b..n")
+def offsets_to(queries: Tensor, points: Tensor, rows: Tensor) -> Tensor:
+    """The (B, 3, k, N) vectors from each of (B, N, 3) queries to its (B, N, k) `rows` of (B, M, 3) points."""
+    return gather_columns(points, rows.mT) - queries.mT.contiguous()[:, :, None]
+
+
+@fused("b..n -> b.n, b.n")
 def fit_planes(offsets: Tensor) -> tuple[Tensor, Tensor]:
     """The centroids and normals, both (B, 3, N), of (B, 3, k, N) neighbourhoods."""
     centroids = offsets.mean(dim=2)

@@ -13,13 +13,17 @@ from torch.nn import functional
 from sumi_refiner import ops
 from sumi_refiner.geometry.frame import Frame
 from sumi_refiner.geometry.order import curve_order
-from sumi_refiner.geometry.surface import fit_planes, measured_rows, neighbour_offsets, transform
+from sumi_refiner.geometry.surface import fit_planes, measured_rows, offsets_to, transform
 from sumi_refiner.geometry.symmetry import find_mirrors
-from sumi_refiner.ops.clouds import real_rows
+from sumi_refiner.geometry.vectors import squared
+from sumi_refiner.ops.clouds import gather_columns
+from sumi_refiner.ops.fusion import fused, greatest, row_count, row_numbers, row_of_greatest, total, within
+from sumi_refiner.ops.searches import Search, knn_together
 
 RADIUS = 12.0  # The prediction's mean distance from its centre. A unit is then about a node's spacing.
 PREDICTED_NODES, MEASURED_NODES = 768, 256
 NODES = PREDICTED_NODES + MEASURED_NODES
+NODE_NEIGHBOURS = 8
 SAMPLE_POINTS = 4096
 SCAN_POINTS = 2048
 COINCIDENT = 1e-4
@@ -44,6 +48,23 @@ class Patches(NamedTuple):
     centroid: Tensor
     radius: Tensor
 
+    @classmethod
+    def at(cls, table: Tensor, rows: Tensor) -> "Patches":
+        """Those at (B, ..., N) `rows` of a (B, M, 10) `table`."""
+        return cls(*ops.gather_rows(table, rows).mT.contiguous().split([3, 3, 3, 1], dim=-2))
+
+    def seen_in(self, maps: Tensor) -> "Patches":
+        """The images that (..., 4, 3, N) affine `maps` take onto these patches.
+
+        So a point that a view takes to one of the patches finds the patch's image beside itself.
+        """
+        turn, shift = maps[..., :3, :, :], maps[..., 3, :, :]
+        point, normal, centroid = (
+            (turn * vectors.unsqueeze(-3)).sum(dim=-2)
+            for vectors in (self.point - shift, self.normal, self.centroid - shift)
+        )
+        return Patches(point, normal, centroid, self.radius)
+
 
 class Survey(NamedTuple):
     """All that the universal refiner knows of a pair before it learns anything.
@@ -54,11 +75,13 @@ class Survey(NamedTuple):
         free: (B, N), the predicted points that may move: all but padding and measured ones.
         scan_gaps: (B, P), the distance from each point of the scan to the prediction.
         spacing: (B,), the distance between the prediction's points, were they spread evenly.
-        scan_images: (B, V, P, 10), the `Patches` of the scan in each view.
+        scan_patches: (B, P, 10), the `Patches` of the scan.
         nodes: (B, NODES, 10), the `Patches` of the prediction around each node.
+        neighbours: (B, NODES, k), the nodes nearest to each.
         grain: (B, 2, NODES), how far apart the prediction's points nearest to a node are, and how far off
             their common plane, in spacings.
         owners: (B, N + P), the node of each point of the prediction, and then of the scan.
+        real_candidates: (B, N + P), 1 for those of these points that are not padding, and otherwise 0.
         views: (B, V, 4, 3) affine maps, and `misfits` (B, V), how badly each fits the object.
     """
 
@@ -68,131 +91,202 @@ class Survey(NamedTuple):
     free: Tensor
     scan_gaps: Tensor
     spacing: Tensor
-    scan_images: Tensor
+    scan_patches: Tensor
     nodes: Tensor
+    neighbours: Tensor
     grain: Tensor
     owners: Tensor
+    real_candidates: Tensor
     views: Tensor
     misfits: Tensor
-
-    @property
-    def real_candidates(self) -> Tensor:
-        """(B, N + P), which of the prediction's and the scan's rows are not padding."""
-        return torch.cat(
-            [real_rows(cloud.points, cloud.lengths) for cloud in (self.prediction, self.scan)], 1
-        )
 
 
 @torch.no_grad()
 def survey(prediction: Tensor, partial: Tensor, partial_lengths: Tensor | None) -> Survey:
     """Describe (B, N, 3) predictions and (B, P, 3) scans, in float32. Either may have padding."""
-    real, measured = measured_rows(prediction), measured_rows(partial, partial_lengths)
-    frame = _own_frame(prediction, real, partial, measured)
-    predicted, whole_scan = _ordered(prediction, real, frame), _ordered(partial, measured, frame)
+    real, count, centre, scale = _extent(prediction)
+    measured, measured_count, axes = _axes(partial, partial_lengths, centre, scale)
+    frame = Frame(centre, scale, axes)
+    predicted, whole_scan = (
+        _ordered(prediction, real, count, frame),
+        _ordered(partial, measured, measured_count, frame),
+    )
     picks = ops.farthest_points(whole_scan.points, min(SCAN_POINTS, partial.shape[1]))
-    scan = Ordered(
-        ops.gather_rows(whole_scan.points, picks), whole_scan.rows.gather(1, picks), 1 + (picks > 0).sum(1)
+    scan = Ordered(*_picked(whole_scan.points, whole_scan.rows, picks))
+    sample = _every_nth(
+        predicted.points, _repeated(predicted.lengths, min(SAMPLE_POINTS, prediction.shape[1]))
     )
-    free = ops.nearest(predicted.points, whole_scan.points)[0] > COINCIDENT
-    free = free & real_rows(free, predicted.lengths) & (real.any(dim=1) & measured.any(dim=1))[:, None]
-
-    sample = _every_nth(predicted, min(SAMPLE_POINTS, prediction.shape[1]))
     even = ops.gather_rows(sample, ops.farthest_points(sample, PREDICTED_NODES))
-    first_measured = torch.arange(MEASURED_NODES, device=picks.device) % scan.lengths[:, None]
-    places = torch.cat([even, ops.gather_rows(scan.points, first_measured)], dim=1)
-    nodes, patches = _patches(places, sample, 16), _patches(scan.points, scan.points, 8, scan.lengths)
-    owners = [
-        ops.knn_indices(predicted.points, even, 1),
-        ops.knn_indices(scan.points, places[:, PREDICTED_NODES:], 1) + PREDICTED_NODES,
-    ]
+    first_measured = cycled(scan.points, _repeated(scan.lengths, MEASURED_NODES))
+    places = torch.cat([even, first_measured], dim=1)
 
-    repeated = torch.arange(max(picks.shape[1], 512), device=picks.device) % scan.lengths[:, None]
-    views, misfits = find_mirrors(ops.gather_rows(patches, repeated), nodes[:, :PREDICTED_NODES])
-    scan_gaps = ops.nearest(scan.points, predicted.points)[0]
-    spacing = _spacing(even, predicted.lengths)
-    grain = _grain(places, predicted) / spacing[:, None, None]
-    owner = torch.cat(owners, dim=1)[..., 0]
-    images = seen_in(views, patches)
+    in_scan, in_prediction, own_nodes, measured_nodes, around_nodes, around_scan, closest, neighbours = (
+        knn_together(
+            Search(predicted.points, whole_scan.points, 1),
+            Search(scan.points, predicted.points, 1),
+            Search(predicted.points, even, 1),
+            Search(scan.points, first_measured, 1),
+            Search(places, sample, min(16, sample.shape[1])),
+            Search(scan.points, scan.points, min(8, picks.shape[1]), scan.lengths),
+            Search(places, predicted.points, min(7, prediction.shape[1]), predicted.lengths),
+            Search(places, places, NODE_NEIGHBOURS),
+        )
+    )
+    nodes, patches = _patches(places, sample, around_nodes), _patches(scan.points, scan.points, around_scan)
+    owners = (
+        _owned(own_nodes, predicted.lengths, first=0),
+        _owned(measured_nodes, scan.lengths, first=PREDICTED_NODES),
+    )
+    owner, real_candidates = torch.cat(owners, dim=2).unbind(dim=1)
+    spacing = _spacing(even, even, predicted.lengths)
+    enough = cycled(patches, _repeated(scan.lengths, max(picks.shape[1], 512)))
     return Survey(
-        frame, predicted, scan, free, scan_gaps, spacing, images, nodes, grain, owner, views, misfits
+        frame,
+        predicted,
+        scan,
+        _free(predicted.points, whole_scan.points, in_scan, count, measured_count),
+        _gaps(scan.points, predicted.points, in_prediction),
+        spacing,
+        patches,
+        nodes,
+        neighbours,
+        _grain(places, predicted.points, closest, spacing),
+        owner,
+        real_candidates,
+        *find_mirrors(enough, nodes[:, :PREDICTED_NODES]),
     )
 
 
-def find_patches(images: Tensor, views: Tensor, rows: Tensor) -> Patches:
-    """The patches of (B, V, M, 10) `images` at `views` and (B, K, N) `rows`, as (B, K, *, N)."""
-    found = ops.gather_rows(images.flatten(1, 2), views * images.shape[2] + rows)
-    return Patches(*found.mT.contiguous().split([3, 3, 3, 1], dim=2))
+def mapped(points: Tensor, maps: Tensor) -> Tensor:
+    """(..., 3, N) points under (..., 4, 3, N) affine maps."""
+    return (points.unsqueeze(-2) * maps[..., :3, :, :]).sum(dim=-3) + maps[..., 3, :, :]
 
 
-def seen_in(views: Tensor, patches: Tensor) -> Tensor:
-    """The (B, V, M, 10) images of (B, M, 10) `patches` that each of (B, V, 4, 3) `views` maps onto them.
-
-    So a point that a view takes to one of the patches finds the patch's image beside itself.
-    """
-    undo, shift = views[:, :, :3].mT, views[:, :, 3:]
-    point, normal, centroid, radius = patches[:, None].split([3, 3, 3, 1], dim=3)
-    moved = [transform(vectors, undo) for vectors in (point - shift, normal, centroid - shift)]
-    return torch.cat([*moved, radius.expand(-1, views.shape[1], -1, -1)], dim=3)
+def maps_of(views: Tensor, chosen: Tensor) -> Tensor:
+    """The (B, 4, 3, N) maps of the (B, N) `chosen` of (B, V, 4, 3) `views`."""
+    return gather_columns(views.flatten(2), chosen).unflatten(1, (4, 3))
 
 
-def _own_frame(prediction: Tensor, real: Tensor, partial: Tensor, measured: Tensor) -> Frame:
-    """A frame that turns with the clouds: its axes point at the scan's outermost points."""
+@fused("bm., bn -> bn.")
+def cycled(table: Tensor, lengths: Tensor) -> Tensor:
+    """(B, N, C): the real rows of (B, M, C) `table`, over and over. `lengths` (B, N) repeats their number."""
+    return ops.gather_rows(table, row_numbers(lengths, 1) % lengths)
+
+
+def _repeated(lengths: Tensor, count: int) -> Tensor:
+    return lengths[:, None].expand(-1, count)
+
+
+@fused("bn. -> bn, b, b.., b..")
+def _extent(prediction: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The real rows, their number, and the centre and scale of the survey's frame."""
+    real = measured_rows(prediction)
+    count = total(real, 1)
     # Summed in float64, the order of the rows leaves no trace. Apple's GPUs do not have it.
     wide = prediction.dtype if prediction.is_mps else torch.float64
 
     def mean(values: Tensor) -> Tensor:
-        total = values.where(real[..., None], 0).sum(dim=1, keepdim=True, dtype=wide)
-        return (total / real.sum(dim=1).clamp(min=1)[:, None, None]).to(values.dtype)
+        return (total(values.where(real[..., None], 0).to(wide), 1) / count.clamp(min=1)[..., None]).to(
+            values.dtype
+        )
 
     centre = mean(prediction)
     radius = mean(torch.linalg.vector_norm(prediction - centre, dim=2, keepdim=True))
-    scale = radius.where(radius > 0, 1) / RADIUS
+    return real, count[:, 0], centre, radius.where(radius > 0, 1) / RADIUS
 
+
+@fused("bn., b, b.., b.. -> bn, b, b..")
+def _axes(
+    partial: Tensor, lengths: Tensor | None, centre: Tensor, scale: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The measured rows, their number, and axes that turn with the clouds: to the scan's outermost points."""
+    measured = measured_rows(partial, lengths)
     offsets, found = ((partial - centre) / scale).where(measured[..., None], 0), []
     for _ in range(2):
-        outermost = torch.linalg.vector_norm(offsets, dim=2).argmax(dim=1, keepdim=True)
-        found.append(functional.normalize(ops.gather_rows(offsets, outermost), dim=2))
+        outermost = row_numbers(partial, 1) == row_of_greatest(torch.linalg.vector_norm(offsets, dim=2), 1)
+        found.append(functional.normalize(total(offsets.where(outermost[..., None], 0), 1), dim=2))
         offsets = offsets - transform(offsets, found[-1].mT) * found[-1]
     axes = torch.cat([*found, torch.linalg.cross(*found)], dim=1).mT
     identity = torch.eye(3, dtype=axes.dtype, device=axes.device)
     square = (transform(axes.mT, axes) - identity).abs().amax(dim=(1, 2), keepdim=True) < 1e-5
-    return Frame(centre, scale, axes.where(square, identity))
+    return measured, total(measured, 1)[:, 0], axes.where(square, identity)
 
 
-def _ordered(points: Tensor, real: Tensor, frame: Frame) -> Ordered:
-    inside = frame.enter(points).float().nan_to_num(0).clamp(-1e6, 1e6)
-    rows, lengths = curve_order(inside, 8 * RADIUS, real), real.sum(dim=1).clamp(min=1)
-    return Ordered(ops.gather_rows(inside, rows.where(real_rows(rows, lengths), rows[:, :1])), rows, lengths)
+def _ordered(points: Tensor, real: Tensor, count: Tensor, frame: Frame) -> Ordered:
+    inside = _inside(points, *frame)
+    rows = curve_order(inside, 8 * RADIUS, real)
+    points, lengths = _in_order(inside, rows, rows[:, :1], count)
+    return Ordered(points, rows, lengths)
 
 
-def _every_nth(cloud: Ordered, count: int) -> Tensor:
-    """(B, count, 3) points that are spread as the cloud's real ones are."""
-    places = torch.arange(count, device=cloud.rows.device)
-    return ops.gather_rows(cloud.points, places * cloud.lengths[:, None] // count)
+@fused("bn., b.., b.., b.. -> bn.")
+def _inside(points: Tensor, centre: Tensor, scale: Tensor, axes: Tensor | None) -> Tensor:
+    return Frame(centre, scale, axes).enter(points).float().nan_to_num(0).clamp(-1e6, 1e6)
 
 
-def _grain(places: Tensor, cloud: Ordered) -> Tensor:
-    """(B, 2, M): the gap between the two points of `cloud` nearest to each place, and the roughness there."""
-    offsets = neighbour_offsets(places, cloud.points, 7, cloud.lengths)
-    to_centroid, normals = fit_planes(offsets)
-    heights = ((offsets - to_centroid[:, :, None]) * functional.normalize(normals)[:, :, None]).sum(dim=1)
-    gap = torch.linalg.vector_norm(offsets[:, :, 0] - offsets[:, :, :2].mean(dim=2), dim=1) * 2
-    return torch.stack([gap, heights.abs().mean(dim=1)], dim=1)
+@fused("bm., bn, b., b -> bn., b")
+def _in_order(points: Tensor, rows: Tensor, first_row: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    return ops.gather_rows(points, rows.where(within(rows, count), first_row)), count.clamp(min=1)
 
 
-def _spacing(even: Tensor, lengths: Tensor) -> Tensor:
-    """The (B,) spacing of `lengths` points on the surface of which `even` is a farthest-first sample."""
-    # In that order, a point's gap to those before it is the spacing of them all.
-    count = (lengths // 2).clamp(1, even.shape[1] - 1)
-    gaps = torch.linalg.vector_norm(even - ops.gather_rows(even, count[:, None]), dim=2)
+@fused("bm., bm, bn -> bn., bn, b")
+def _picked(points: Tensor, rows: Tensor, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return ops.gather_rows(points, picks), rows.gather(1, picks), 1 + total(picks > 0, 1)[:, 0]
+
+
+@fused("bn., bm., bn. -> bn")
+def _gaps(queries: Tensor, points: Tensor, nearest: Tensor) -> Tensor:
+    return squared(offsets_to(queries, points, nearest)[:, :, 0])[:, 0].sqrt()
+
+
+@fused("bn., bm., bn., b, b -> bn")
+def _free(predicted: Tensor, scan: Tensor, nearest: Tensor, count: Tensor, measured_count: Tensor) -> Tensor:
     return (
-        gaps.where(real_rows(even, count), torch.inf).amin(dim=1).clamp(min=0.05) * (count / lengths).sqrt()
+        (_gaps(predicted, scan, nearest) > COINCIDENT)
+        & within(predicted, count)
+        & (measured_count[:, None] > 0)
     )
 
 
-def _patches(places: Tensor, points: Tensor, k: int, lengths: Tensor | None = None) -> Tensor:
-    """(B, M, 10): each of (B, M, 3) `places`, and the normal, centroid and radius of its k nearest points."""
-    offsets = neighbour_offsets(places, points, k, lengths)
+@fused("bm., bn -> bn.")
+def _every_nth(points: Tensor, lengths: Tensor) -> Tensor:
+    """(B, N, 3) points that are spread as the real ones are. `lengths` (B, N) repeats their number."""
+    return ops.gather_rows(points, row_numbers(lengths, 1) * lengths // row_count(lengths, 1))
+
+
+@fused("bn., b -> b.n")
+def _owned(nearest: Tensor, lengths: Tensor, *, first: int) -> Tensor:
+    """(B, 2, N): the `nearest` node, counted from `first`, and 1 for a real point."""
+    return torch.stack([nearest[..., 0] + first, within(nearest, lengths).long()], dim=1)
+
+
+@fused("bn., bm., bn., b -> b.n")
+def _grain(places: Tensor, points: Tensor, nearest: Tensor, spacing: Tensor) -> Tensor:
+    """(B, 2, M): the gap between the two `points` nearest to each place, and the roughness there."""
+    offsets = offsets_to(places, points, nearest)
+    to_centroid, normals = fit_planes(offsets)
+    heights = ((offsets - to_centroid[:, :, None]) * functional.normalize(normals)[:, :, None]).sum(dim=1)
+    gap = torch.linalg.vector_norm(offsets[:, :, 0] - offsets[:, :, :2].mean(dim=2), dim=1) * 2
+    return torch.stack([gap, heights.abs().mean(dim=1)], dim=1) / spacing[:, None, None]
+
+
+@fused("bn., bm., b -> b")
+def _spacing(even: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+    """The (B,) spacing of `lengths` points on the surface of which `even` is a farthest-first sample.
+
+    `table` is the same sample.
+    """
+    # In that order, a point's gap to those before it is the spacing of them all.
+    count = (lengths // 2).clamp(1, PREDICTED_NODES - 1)
+    gaps = torch.linalg.vector_norm(even - ops.gather_rows(table, count[:, None]), dim=2)
+    least = -greatest(-gaps.where(within(even, count), torch.inf), 1)[:, 0]
+    return least.clamp(min=0.05) * (count / lengths).sqrt()
+
+
+@fused("bn., bm., bn. -> bn.")
+def _patches(places: Tensor, points: Tensor, nearest: Tensor) -> Tensor:
+    """(B, M, 10): each of (B, M, 3) `places`, and the normal, centroid and radius of its `nearest` points."""
+    offsets = offsets_to(places, points, nearest)
     to_centroid, normals = fit_planes(offsets)
     radius = (offsets - to_centroid[:, :, None]).square().sum(dim=1).mean(dim=1).sqrt()
     return torch.cat([places, normals.mT, places + to_centroid.mT, radius[..., None]], dim=2)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from sumi_refiner import ops
 from sumi_refiner.geometry.surface import transform
 from sumi_refiner.geometry.vectors import along, squared
+from sumi_refiner.ops.fusion import average, fused, row_count, total
 
 # The identity, the three best mirrors, and the half turn that the first two make.
 VIEWS = 5
@@ -19,6 +20,8 @@ FINALISTS = 6
 OVERLAP_WEIGHT = 150
 # ICP's steps fall short, since each holds its matches fixed.
 OVERSHOOT = 1.4
+# Distance along a tangent plane counts by this much, which is what holds the edges together.
+SLIDING = 0.1
 
 
 class _Matches(NamedTuple):
@@ -45,72 +48,123 @@ def find_mirrors(scan: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
     def probes(count: int) -> Tensor:
         return torch.cat([scan[:, :count, :3], surface[:, :count, :3]], dim=1)
 
-    normals = _hemisphere(scan).expand(len(scan), -1, -1)
-    planes = torch.cat([normals, transform(normals, surface[..., :3].mean(dim=1)[..., None])], dim=2)
-    planes = _best(*_fitted(planes, probes(32), surface, 3), FINALISTS)[0]
+    planes = _best(*_fitted(_starts(surface), probes(32), surface, 3), FINALISTS)[0]
     planes = _best(*_fitted(planes, probes(128), surface, 3), 3)[0]
-    planes, misfit = _best(*_fitted(planes, probes(256), surface, 5, scan), 3)
+    return _views(*_best(*_fitted(planes, probes(256), surface, 5, scan), 3))
 
+
+@fused("b.., b. -> b..., b.")
+def _views(planes: Tensor, misfit: Tensor) -> tuple[Tensor, Tensor]:
     normals, offsets = planes[..., None, :3], planes[..., None, 3:]
     identity = torch.eye(4, 3, dtype=planes.dtype, device=planes.device).expand(len(planes), 1, 4, 3)
     mirrors = identity - 2 * torch.cat([normals.mT, -offsets], dim=2) * normals
     first, second = mirrors[:, :1], mirrors[:, 1:2]
-    half_turn = transform(first, second[:, :, :3]) + functional.pad(second[:, :, 3:], (0, 0, 3, 0))
+    half_turn = transform(first, second[:, :, :3]) + second * (1 - identity.sum(dim=3, keepdim=True))
     misfits = torch.cat([torch.zeros_like(misfit[:, :1]), misfit, misfit[:, :2].sum(1, keepdim=True)], dim=1)
     return torch.cat([identity, mirrors, half_turn], dim=1), misfits
 
 
-def _hemisphere(like: Tensor) -> Tensor:
-    """(STARTS, 3) directions on a Fibonacci spiral."""
-    index = torch.arange(STARTS, dtype=like.dtype, device=like.device)
+@fused("bn. -> b..")
+def _starts(surface: Tensor) -> Tensor:
+    """(B, STARTS, 4) planes through the middle of the surface, with normals on a Fibonacci spiral."""
+    index = torch.arange(STARTS, dtype=surface.dtype, device=surface.device)
     height, angle = (index + 0.5) / STARTS, index * math.pi * (3 - 5**0.5)
     ring = (1 - height.square()).sqrt()
-    return torch.stack([ring * angle.cos(), ring * angle.sin(), height], dim=1)
+    normals = torch.stack([ring * angle.cos(), ring * angle.sin(), height], dim=1).expand(
+        len(surface), -1, -1
+    )
+    return torch.cat([normals, (normals * average(surface[..., :3], 1)).sum(dim=2, keepdim=True)], dim=2)
 
 
 def _fitted(
     planes: Tensor, probes: Tensor, surface: Tensor, rounds: int, scan: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Improve (B, S, 4) planes n . x = d by Gauss-Newton steps. Return them, and their (B, S) misfits."""
-    damping = torch.diag(torch.cat([planes.new_full((3,), 0.1), planes.new_full((1,), 0.002)]))
-    for left in range(rounds, 0, -1):
-        residual, jacobian, _, _ = _match(planes, probes, surface, sliding=0.1)
-        typical = (residual + 0.02).log().mean(dim=3, keepdim=True).exp()
-        weights = 1 / (1 + (residual / (6 * typical)).square())
-        weighted = jacobian * (weights / weights.sum(dim=3, keepdim=True))
-        system = transform(weighted, torch.cat([jacobian, residual], dim=2).mT)
-        if scan is not None:
-            system = system + OVERLAP_WEIGHT * _overlap_system(planes, scan, tolerance=0.075 * (left + 1))
-        planes = (
-            planes - OVERSHOOT * torch.linalg.solve_ex(system[..., :4] + damping, system[..., 4:])[0][..., 0]
+    if scan is not None:
+        some, tolerances = (
+            scan[:, :512],
+            torch.linspace(0.075 * (rounds + 1), 0.15, rounds, device=scan.device),
         )
-        planes = torch.cat([functional.normalize(planes[..., :3], dim=2), planes[..., 3:]], dim=2)
-    residual, _, squared_gap, _ = _match(planes, probes, surface, sliding=0.1)
-    return planes, (residual + 0.5 * squared_gap.sqrt()).log1p().mean(dim=(2, 3))
+    for turn in range(rounds):
+        overlap = None
+        if scan is not None:
+            overlap = _overlap_system(
+                planes, some, scan, _nearest(planes, some, scan), tolerances[turn, None]
+            )
+        planes = _improved(planes, probes, surface, _nearest(planes, probes, surface), overlap)
+    return planes, _misfit(planes, probes, surface, _nearest(planes, probes, surface))
 
 
-def _overlap_system(planes: Tensor, scan: Tensor, tolerance: float) -> Tensor:
-    """The (B, S, 4, 5) normal equations of the scan's points whose images land on the scan."""
-    some = scan[:, :512]
-    residual, jacobian, squared_gap, found = _match(planes, some[..., :3], scan, sliding=0)
+def _nearest(planes: Tensor, probes: Tensor, surface: Tensor) -> Tensor:
+    """The (B, S, P) rows of (B, M, 3+) `surface` that are nearest to the images of (B, P, 3+) `probes`."""
+    return _search(planes, probes[..., :3], surface[..., :3])
+
+
+@fused("bs., bn., bm. -> bsn")
+def _search(planes: Tensor, probes: Tensor, points: Tensor) -> Tensor:
+    images = _reflected(planes, probes)[2]
+    return ops.knn_indices(images.mT.flatten(1, 2), points, 1).view(*planes.shape[:2], -1)
+
+
+@fused("bs., bn., bm., bsn, bs.. -> bs.")
+def _improved(
+    planes: Tensor, probes: Tensor, surface: Tensor, nearest: Tensor, overlap: Tensor | None
+) -> Tensor:
+    matches = _match(planes, probes, surface, nearest, SLIDING)
+    typical = average((matches.residual + 0.02).log(), 3).exp()
+    weights = 1 / (1 + (matches.residual / (6 * typical)).square())
+    system = _normal_equations(matches, weights) / total(weights, 3)
+    if overlap is not None:
+        system = system + OVERLAP_WEIGHT * overlap
+    damping = torch.eye(4, 5, dtype=planes.dtype, device=planes.device)
+    damping = torch.cat([0.1 * damping[:3], 0.002 * damping[3:]])
+    planes = planes - OVERSHOOT * _solved(system + damping)
+    return torch.cat([functional.normalize(planes[..., :3], dim=2), planes[..., 3:]], dim=2)
+
+
+@fused("bs., bn., bm., bsn -> bs")
+def _misfit(planes: Tensor, probes: Tensor, surface: Tensor, nearest: Tensor) -> Tensor:
+    residual, _, squared_gap, _ = _match(planes, probes, surface, nearest, SLIDING)
+    return average((residual + 0.5 * squared_gap.sqrt()).log1p(), 3)[:, :, 0, 0]
+
+
+@fused("bs., bn., bm., bsn, . -> bs..")
+def _overlap_system(planes: Tensor, some: Tensor, scan: Tensor, nearest: Tensor, tolerance: Tensor) -> Tensor:
+    """The (B, S, 4, 5) normal equations of `some` points of the scan, where their images land on it."""
+    matches = residual, _, squared_gap, found = _match(planes, some[..., :3], scan, nearest, 0)
     normals = some[:, None, :, 3:6].mT
     reflected = normals - 2 * along(planes[..., :3, None], normals)
     parallel = (reflected * found[:, :, 3:6]).sum(dim=2, keepdim=True).square()
     aside = (squared_gap - residual.square()) / (found[:, :, 9:] + 1e-3).square()
     weights = parallel * torch.exp(-aside.clamp(0, 30)) / (1 + (residual / tolerance).square()).square()
-    return transform(jacobian * (weights / some.shape[1]), torch.cat([jacobian, residual], dim=2).mT)
+    return _normal_equations(matches, weights) / row_count(some, 1)
 
 
-def _match(planes: Tensor, probes: Tensor, surface: Tensor, sliding: float) -> _Matches:
-    """Reflect (B, P, 3) `probes`, and measure each across the nearest tangent plane of (B, M, 6+) `surface`.
+def _normal_equations(matches: _Matches, weights: Tensor) -> Tensor:
+    columns = torch.cat([matches.jacobian, matches.residual], dim=2)
+    return total((matches.jacobian * weights)[:, :, :, None] * columns[:, :, None], 4)[..., 0]
 
-    Distance along that plane counts by `sliding`, which is what holds the edges together.
-    """
+
+def _solved(system: Tensor) -> Tensor:
+    """The (..., 4) x with A x = y, of (..., 4, 5) [A y]. A is positive definite, so it needs no pivots."""
+    for _ in range(4):
+        # The row that is dealt with goes last, and its column is dropped.
+        row = system[..., :1, 1:] / system[..., :1, :1]
+        system = torch.cat([system[..., 1:, 1:] - system[..., 1:, :1] * row, row], dim=-2)
+    return system[..., 0]
+
+
+def _reflected(planes: Tensor, probes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """(B, P, 3) `probes` as (B, 1, 3, P), their (B, S, 1, P) heights over the planes, and their images."""
     source, normal = probes.mT.contiguous()[:, None], planes[:, :, :3, None]
     height = (source * normal).sum(dim=2, keepdim=True) - planes[:, :, 3:, None]
-    images = source - 2 * height * normal
-    nearest = ops.knn_indices(images.mT.flatten(1, 2), surface[..., :3], 1)
-    found = ops.gather_rows(surface, nearest.view(*planes.shape[:2], -1)).mT.contiguous()
+    return source, height, source - 2 * height * normal
+
+
+def _match(planes: Tensor, probes: Tensor, surface: Tensor, nearest: Tensor, sliding: float) -> _Matches:
+    """Reflect (B, P, 3) `probes`, and measure each across its `nearest` plane of (B, M, 6+) `surface`."""
+    (source, height, images), normal = _reflected(planes, probes), planes[:, :, :3, None]
+    found = ops.gather_rows(surface, nearest).mT.contiguous()
     gap = images - found[:, :, :3]
     across = along(found[:, :, 3:6], gap) + sliding * gap
     across = across * (squared(across) + 1e-12).rsqrt()
@@ -122,7 +176,11 @@ def _match(planes: Tensor, probes: Tensor, surface: Tensor, sliding: float) -> _
 
 def _best(planes: Tensor, misfit: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `count` best of (B, S, 4) planes that point different ways, and their misfits."""
-    normals = planes[..., :3]
-    beaten = (transform(normals, normals.mT).abs() > 0.93) & (misfit[:, None] < misfit[..., None])
-    chosen = (misfit + 100 * beaten.any(dim=2)).argsort(dim=1, stable=True)[:, :count]
-    return ops.gather_rows(planes, chosen), misfit.gather(1, chosen)
+    chosen = _handicapped(planes, misfit, planes, misfit).argsort(dim=1, stable=True)[:, :count]
+    return planes.gather(1, chosen[..., None].expand(-1, -1, 4)), misfit.gather(1, chosen)
+
+
+@fused("bs., bs, b.., b. -> bs")
+def _handicapped(planes: Tensor, misfit: Tensor, rivals: Tensor, rival_misfit: Tensor) -> Tensor:
+    alike = transform(planes[..., :3], rivals[..., :3].mT).abs() > 0.93
+    return misfit + 100 * (alike & (rival_misfit[:, None] < misfit[..., None])).any(dim=2)

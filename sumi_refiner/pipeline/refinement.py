@@ -60,7 +60,8 @@ def refine(
         warnings.warn(f"cloud {index} of the batch is returned unchanged: {fault}", stacklevel=2)
 
     results = list(predictions)
-    with eval_mode(refiner):
+    # Setting every module's mode, and then setting it back, would take a fiftieth of the time.
+    with eval_mode(refiner) if any(module.training for module in refiner.modules()) else torch.no_grad():
         for group in _groups(
             [index for index in range(len(pairs)) if index not in faults], predictions, device
         ):
@@ -122,20 +123,22 @@ def _fault(prediction: Tensor, scan: Tensor) -> str | None:
         ("prediction", prediction, FEWEST_PREDICTED),
         ("scan", scan, FEWEST_MEASURED),
     ):
-        real = cloud[measured_rows(cloud[None])[0]]
+        cloud = as_coordinates(cloud.cpu())
+        real = np.flatnonzero(measured_rows(cloud[None]).numpy())
         if len(real) < fewest:
             return f"the {name} has {len(real)} finite points that are not (0, 0, 0), and {fewest} are needed"
-        sample = real[:: len(real) // 2048 + 1].cpu().double()
-        centred = sample - sample.median(dim=0).values
+        sample = cloud.numpy().take(real[:: len(real) // 2048 + 1], axis=0).astype(np.float64)
+        by_axis = np.ascontiguousarray(sample.T)
+        centred = by_axis - np.sort(by_axis)[:, (len(sample) - 1) // 2, None]
+        distances = np.sqrt(np.square(centred).sum(axis=0))
         # Nearly the farthest point: a weak network may pile most of its points on one spot.
-        radius = centred.norm(dim=1).quantile(0.99)
-        nearer = centred[centred.norm(dim=1) <= 4 * radius]
-        _, breadth, length = torch.linalg.eigvalsh(nearer.T.cov())
+        radius = float(np.quantile(distances, 0.99))
+        _, breadth, length = np.linalg.eigvalsh(np.cov(centred.compress(distances <= 4 * radius, axis=1)))
         if not breadth > 1e-10 * length:
             return f"the {name} is degenerate: its points {'lie on one line' if radius > 0 else 'coincide'}"
-        samples.append(sample)
-        radii.append(radius.item())
-    gap = ops.nearest(samples[1][None], samples[0][None])[0].median().item()
+        samples.append(torch.from_numpy(sample)[None])
+        radii.append(radius)
+    gap = ops.nearest(samples[1], samples[0])[0].median().item()
     if gap > _FARTHEST_SCAN * radii[0] or radii[1] < _SMALLEST_SCAN * radii[0]:
         return (
             f"the scan and the prediction are in different frames or units: their radii are {radii[1]:.3g} "

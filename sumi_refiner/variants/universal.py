@@ -27,11 +27,11 @@ from sumi_refiner.geometry.resampling import resample
 from sumi_refiner.geometry.surface import as_coordinates, transform
 from sumi_refiner.geometry.survey import (
     COINCIDENT,
-    NODES,
     PREDICTED_NODES,
     Patches,
     Survey,
-    find_patches,
+    mapped,
+    maps_of,
     survey,
 )
 from sumi_refiner.geometry.symmetry import VIEWS
@@ -39,8 +39,9 @@ from sumi_refiner.geometry.vectors import along
 from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.nn.host_features import HostFeatures
 from sumi_refiner.nn.nodes import NodeNetwork, Verdict
-from sumi_refiner.nn.points import NEIGHBOURS, PointNetwork
+from sumi_refiner.nn.points import PointNetwork
 from sumi_refiner.ops.clouds import Batch, gather_columns, real_rows
+from sumi_refiner.ops.fusion import fused, row_count, row_numbers
 from sumi_refiner.schedulers import SEVERITIES, Scheduler, slight_noise_scheduler
 from sumi_refiner.variants.base import Inputs, Sizes, Variant
 
@@ -66,7 +67,7 @@ class Drawn(NamedTuple):
         moving: (B, N), false for measured points and padding.
         replaced: (B, N), the rows that were given to another point.
         measured: (B, N), the row of the caller's scan that a row was given to, or -1.
-        mirror: (B, N), the view in which it looks for the scan's image, and `mirror_maps` (B, 4, 3, N).
+        mirror: (B, N), the view in which it looks for the scan's image.
         log_weights: (B, N), of the candidate that was drawn.
         context: (B, N, width / 2).
     """
@@ -76,7 +77,6 @@ class Drawn(NamedTuple):
     replaced: Tensor
     measured: Tensor
     mirror: Tensor
-    mirror_maps: Tensor
     log_weights: Tensor
     context: Tensor
 
@@ -95,12 +95,11 @@ class State(NamedTuple):
     @property
     def severity(self) -> Tensor:
         """(B,) which of the `SEVERITIES` first timesteps suits each cloud."""
-        share = (self.log_error.detach().exp() - LEAST_ERROR) / (GREAT_ERROR - LEAST_ERROR)
-        return (share.nan_to_num(0) * SEVERITIES).clamp(0, SEVERITIES - 1).long()
+        return _severity(self.log_error.detach())
 
     def placed(self, offsets: Tensor) -> Tensor:
         """The (B, 3, N) points, in the survey's frame, at (B, N, 3) `offsets` from y."""
-        return self.drawn.points + offsets.mT * (self.drawn.moving * self.survey.spacing[:, None])[:, None]
+        return _placed(self.drawn.points, offsets, self.drawn.moving, self.survey.spacing)
 
 
 class Universal(Variant[State]):
@@ -148,23 +147,12 @@ class Universal(Variant[State]):
         )
 
     def step(self, state: State, x_t: Tensor | None, time: Tensor | None) -> tuple[Tensor, State]:
-        known, drawn, unit = state.survey, state.drawn, state.survey.spacing[:, None, None]
         if x_t is None or time is None:
-            x_t, time = state.x_0, state.log_error.new_zeros(len(unit))
-        here = state.placed(x_t)
-        with torch.no_grad():
-            rows = here.mT.contiguous()
-            others = ops.knn_indices(rows, rows, NEIGHBOURS + 1, point_lengths=known.prediction.lengths)
-            in_spacings = here / unit
-            offsets = gather_columns(in_spacings.mT, others.mT[:, 1:]) - in_spacings[:, :, None]
-            images = (here[:, :, None] * drawn.mirror_maps[:, :3]).sum(dim=1) + drawn.mirror_maps[:, 3]
-            nearest = ops.knn_indices(torch.cat([rows, images.mT], dim=1), known.scan.points, 1)
-            views = torch.stack([torch.zeros_like(drawn.mirror), drawn.mirror], dim=1)
-            point, normal, centroid, radius = find_patches(known.scan_images, views, nearest.view_as(views))
-            scan = Patches(
-                point / unit[..., None], normal, centroid / unit[..., None], radius / unit[..., None]
-            )
-        x_0 = x_t + self.head(drawn.context, here / unit, (state.x_0 - x_t).mT, offsets, scan, time).mT
+            x_t, time = state.x_0, torch.zeros_like(state.log_error)
+        drawn = state.drawn
+        x_0 = x_t + self.head(
+            state.survey, drawn.context, drawn.mirror, state.placed(x_t), state.x_0 - x_t, time
+        )
         return x_0, state._replace(x_0=x_0)
 
     def sample(self, state: State, sampler: Sampler) -> State:
@@ -186,48 +174,29 @@ class Universal(Variant[State]):
 
     def _draw(self, known: Survey, verdict: Verdict) -> Drawn:
         """Choose N of the points of the prediction and the scan in every view, and make their first move."""
-        count, sources = known.free.shape[1], known.owners.shape[1]
-        node_rows, view_rows = (torch.arange(size, device=known.free.device) for size in (NODES, VIEWS))
-        is_new = (view_rows > 0) | (node_rows[:, None] >= PREDICTED_NODES)
-        log_weights = verdict.log_weights + UNLIKELY * is_new
         with torch.no_grad():
-            weights = log_weights.exp() * (self.training | (log_weights > UNLIKELY))
-            expected = gather_columns(weights, known.owners) * known.real_candidates[:, None]
-            expected[:, 0] *= torch.cat([known.free, known.scan_gaps > COINCIDENT], dim=1)
+            expected = _expected_copies(
+                verdict.log_weights,
+                known.owners,
+                known.real_candidates,
+                known.free,
+                known.scan_gaps,
+                all_may=self.training,
+            )
             source, first = resample(expected.flatten(1), known.free)
-        view, row = source // sources, source % sources
-        node, from_scan = known.owners.gather(1, row), row >= count
-        scan_row = (row - count).clamp(min=0)
-        measured = from_scan & first & (view == 0)
-        moving = known.free & ~measured
-
-        points = gather_columns(torch.cat([known.prediction.points, known.scan.points], dim=1), row)
-        decided = torch.cat([verdict.moves, verdict.shaping], dim=2)
-        move, flatten, draw_in, scatter = gather_columns(decided, node).split([3, 1, 1, 1], dim=1)
-        patch_row = (scan_row + NODES).where(from_scan, node)
-        patch = gather_columns(torch.cat([known.nodes, known.scan_images[:, 0]], dim=1), patch_row)
-        _, normal, centroid, radius = patch.split([3, 3, 3, 1], dim=1)
-        inwards = centroid - points
-        move = (move + flatten * along(normal, inwards) + draw_in * inwards) * ~from_scan[:, None]
-        # Copies of one point start apart, along the surface.
-        jitter = fixed_noise(1, points.mT)[0].mT
-        jitter = (jitter - along(normal, jitter)) * (radius * (scatter - 1).sigmoid() * ~first[:, None])
-        points = points + (move + jitter) * moving[:, None]
-        maps = gather_columns(known.views.flatten(2), view).unflatten(1, (4, 3))
-        points = (points[:, :, None] * maps[:, :3]).sum(dim=1) + maps[:, 3]
-
-        mirror = view.where(view > 0, verdict.mirror.gather(1, node))
-        context = ops.gather_rows(self.to_context(verdict.features).flatten(1, 2), node * VIEWS + mirror)
-        return Drawn(
-            points,
-            moving,
-            replaced=source != torch.arange(count, device=source.device),
-            measured=known.scan.rows.gather(1, scan_row).where(measured, -1),
-            mirror=mirror,
-            mirror_maps=gather_columns(known.views.flatten(2), mirror).unflatten(1, (4, 3)),
-            log_weights=log_weights.flatten(1).gather(1, node * VIEWS + view),
-            context=context + self.origin(~first + 2 * (view > 0) + 4 * from_scan),
+        row, node, view, mirror, origin, moving, replaced, measured = _traced_back(
+            source, first, known.free, known.owners, known.scan.rows, verdict.mirror
         )
+        decided = torch.cat([verdict.moves, verdict.shaping, verdict.log_weights], dim=2)
+        sources = known.prediction.points, known.nodes, known.scan_patches
+        jitter = fixed_noise(1, known.prediction.points)[0]
+        points, log_weights = _moved(
+            ops.gather_rows(decided, node), jitter, row, node, view, first, moving, *sources, known.views
+        )
+        context = _context(
+            self.to_context(verdict.features).flatten(1, 2), self.origin.weight[None], node, mirror, origin
+        )
+        return Drawn(points, moving, replaced, measured, mirror, log_weights, context)
 
     def loss(self, state: State, points: Tensor, target: Tensor) -> Tensor:
         """CD-L1 after over CD-L1 before, so that weak hosts do not drown strong ones."""
@@ -246,6 +215,96 @@ class Universal(Variant[State]):
         surprise = 1 - ratio.detach() / UNCHANGED - state.sure_gain
         caution = surprise * (RISK - (surprise < 0).float())  # The pinball loss of a quantile.
         return ratio.detach() + emphasis * (trained - trained.detach()) + 0.02 * estimate + 0.2 * caution
+
+
+@fused("b -> b")
+def _severity(log_error: Tensor) -> Tensor:
+    share = (log_error.exp() - LEAST_ERROR) / (GREAT_ERROR - LEAST_ERROR)
+    return (share.nan_to_num(0) * SEVERITIES).clamp(0, SEVERITIES - 1).long()
+
+
+@fused("b.n, bn., bn, b -> b.n")
+def _placed(points: Tensor, offsets: Tensor, moving: Tensor, spacing: Tensor) -> Tensor:
+    return points + offsets.mT * (moving * spacing[:, None])[:, None]
+
+
+def _with_prior(log_weights: Tensor, node: Tensor, view: Tensor) -> Tensor:
+    return log_weights + UNLIKELY * ((view > 0) | (node >= PREDICTED_NODES))
+
+
+@fused("bm., bn, bn, bm, bm -> b.n")
+def _expected_copies(
+    log_weights: Tensor, owners: Tensor, real: Tensor, free: Tensor, scan_gaps: Tensor, *, all_may: bool
+) -> Tensor:
+    """(B, V, N + P), in proportion, for the prediction and the scan. Unless `all_may`, none is unlikely."""
+    rows, count = row_numbers(owners, 1).expand_as(owners), row_count(free, 1)
+    view = torch.arange(VIEWS, device=owners.device)[:, None]
+    log_weights = _with_prior(gather_columns(log_weights, owners), owners[:, None], view)
+    # As it is, a point needs no drawing if it is in the prediction for good.
+    absent = scan_gaps.gather(1, (rows - count).clamp(min=0)) > COINCIDENT
+    wanted = free.gather(1, rows.clamp(max=count - 1)).where(rows < count, absent)
+    possible = (real[:, None] > 0) & (wanted[:, None] | (view > 0))
+    return log_weights.exp() * (possible if all_may else possible & (log_weights > UNLIKELY))
+
+
+@fused("bn, bn, bn, bm, bm, bm -> bn, bn, bn, bn, bn, bn, bn, bn")
+def _traced_back(
+    source: Tensor, first: Tensor, free: Tensor, owners: Tensor, scan_rows: Tensor, mirrors: Tensor
+) -> tuple[Tensor, ...]:
+    """Each drawn candidate's row of the N + P, node, view, mirror and origin, and the flags of `Drawn`."""
+    count, sources = row_count(free, 1), row_count(owners, 1)
+    view, row = source // sources, source % sources
+    node, from_scan = owners.gather(1, row), row >= count
+    measured = from_scan & first & (view == 0)
+    return (
+        row,
+        node,
+        view,
+        view.where(view > 0, mirrors.gather(1, node)),
+        ~first + 2 * (view > 0) + 4 * from_scan,
+        free & ~measured,
+        source != row_numbers(source, 1),
+        scan_rows.gather(1, (row - count).clamp(min=0)).where(measured, -1),
+    )
+
+
+@fused("bn., bn., bn, bn, bn, bn, bn, bm., bm., bm., b... -> b.n, bn")
+def _moved(
+    decided: Tensor,
+    jitter: Tensor,
+    row: Tensor,
+    node: Tensor,
+    view: Tensor,
+    first: Tensor,
+    moving: Tensor,
+    predicted: Tensor,
+    nodes: Tensor,
+    scan_patches: Tensor,
+    views: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The drawn points (B, 3, N) after the move that their nodes `decided`, and their log-weights."""
+    count = row_count(predicted, 1)
+    from_scan = (row >= count)[:, None]
+    of_scan, of_node = Patches.at(scan_patches, (row - count).clamp(min=0)), Patches.at(nodes, node)
+    of_node = of_node._replace(point=gather_columns(predicted, row.clamp(max=count - 1)))
+    points, normal, centroid, radius = (a.where(from_scan, b) for a, b in zip(of_scan, of_node, strict=True))
+
+    move, flatten, draw_in, scatter, log_weights = decided.mT.contiguous().split([3, 1, 1, 1, VIEWS], dim=1)
+    inwards = centroid - points
+    move = (move + flatten * along(normal, inwards) + draw_in * inwards) * ~from_scan
+    # Copies of one point start apart, along the surface.
+    jitter = (jitter.mT - along(normal, jitter.mT)) * (radius * (scatter - 1).sigmoid() * ~first[:, None])
+    in_view = view[:, None] == torch.arange(VIEWS, device=view.device)[:, None]
+    return (
+        mapped(points + (move + jitter) * moving[:, None], maps_of(views, view)),
+        _with_prior(log_weights.where(in_view, 0).sum(dim=1), node, view),
+    )
+
+
+@fused("bmn, .mn, bs, bs, bs -> bsn")
+def _context(by_pair: Tensor, by_origin: Tensor, node: Tensor, mirror: Tensor, origin: Tensor) -> Tensor:
+    of_origin = by_origin[0].index_select(0, origin.flatten()).unflatten(0, origin.shape)
+    return ops.gather_rows(by_pair, node * VIEWS + mirror) + of_origin
 
 
 def _relative_chamfer(points: Tensor, lengths: Tensor, target: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
