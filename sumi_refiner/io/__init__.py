@@ -1,5 +1,6 @@
 """Point and mesh files, chosen by extension. A file that cannot be read right raises `ValueError`."""
 
+import csv
 import os
 import re
 from collections.abc import Callable
@@ -91,7 +92,7 @@ def read_cloud(path: str | os.PathLike[str], *, columns: Columns | None = None) 
         options = {} if columns is None else {"columns": parse_columns(columns)}
         with np.errstate(all="ignore"):  # files hold signalling NaNs, which warn when they are widened
             return _checked(_READERS[path.suffix.lower()](path, **options))
-    except UnicodeError as error:
+    except (UnicodeError, csv.Error) as error:
         raise ValueError(f"cannot read {path}: {damaged(str(error))}") from error
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from error
@@ -105,8 +106,7 @@ def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
 def write_cloud(path: str | os.PathLike[str], cloud: Cloud) -> list[str]:
     """Write all of a cloud that the format can hold. Return notes on what it cannot, and on float64."""
     path = Path(path)
-    if path.suffix.lower() not in _WRITERS:
-        raise ValueError(f"cannot write {path}: end its name in one of {' '.join(WRITE_SUFFIXES)}")
+    check_output_suffix(path)
     if cloud.points.shape[1:] != (3,) or not len(cloud.points):
         raise ValueError(f"cannot write {path}: points must be (N, 3) with N > 0, got {cloud.points.shape}")
     for name, values in cloud.fields.items():
@@ -114,6 +114,11 @@ def write_cloud(path: str | os.PathLike[str], cloud: Cloud) -> list[str]:
             raise ValueError(f"cannot write {path}: {name} has {len(values)} rows, not {len(cloud.points)}")
     with atomic_path(path) as temporary, np.errstate(all="ignore"):
         return _WRITERS[path.suffix.lower()](temporary, cloud)
+
+
+def check_output_suffix(path: Path) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise ValueError(f"cannot write {path}: end its name in one of {' '.join(WRITE_SUFFIXES)}")
 
 
 def default_up(path: str | os.PathLike[str]) -> str:
