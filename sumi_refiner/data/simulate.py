@@ -20,7 +20,8 @@ SHARES = {
     "occlusion": 0.08,
     "uneven": 0.08,
     "sparse": 0.1,
-    "noise": 0.22,
+    "noise": 0.2,
+    "ragged": 0.14,
 }
 
 
@@ -74,6 +75,10 @@ def simulate_pair(
     if happens["uneven"]:
         along = scan @ rng.normal(size=3)
         keep &= rng.random(len(scan)) < np.exp(-3 * (along - along.min()) / (np.ptp(along) + 1e-9))
+    if happens["ragged"]:  # A real sensor loses patches, and its errors are shared by neighbouring pixels.
+        keep &= _waves(scan, rng) < rng.uniform(0.8, 2.5)
+        ray = rng.normal(size=3)
+        scan = scan + np.outer(_waves(scan, rng), ray / np.linalg.norm(ray)) * rng.uniform(0.002, 0.012)
     if keep.sum() >= FEWEST_POINTS:
         scan = scan[keep]
     count = min(scan_points, int(100 * 8 ** rng.random())) if happens["sparse"] else scan_points
@@ -101,6 +106,12 @@ def demo_scan() -> np.ndarray:
 
 def _tilt(rng: np.random.Generator) -> float:
     return min(rng.exponential(0.07), 0.4)
+
+
+def _waves(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A smooth random value of unit variance at each of (N, 3) points."""
+    frequencies = rng.normal(size=(3, 8)) * rng.uniform(5, 45, 8)
+    return np.sin(points @ frequencies + rng.uniform(0, 2 * np.pi, 8)).sum(axis=1) / 2
 
 
 def _with_holes(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
