@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from sumi_refiner import view
-from sumi_refiner.cli.jobs import check_outside
+from sumi_refiner.cli.jobs import check_outside, quicken_imports
 from sumi_refiner.cli.messages import say
 from sumi_refiner.cli.options import Overwrite
 from sumi_refiner.cli.results import Results
@@ -79,6 +79,7 @@ def evaluate(
     options = given(split=split, limit=limit, up=up, turn=turn, views=views, num_inference_steps=steps)
     options |= given(scan_points=scan_points, target_points=target_points, metrics=metrics, cars=cars)
 
+    quicken_imports()
     from sumi_refiner.evaluation.calls import compare
     from sumi_refiner.evaluation.comparison import Comparison
     from sumi_refiner.evaluation.table import writer

@@ -1,5 +1,6 @@
 """Which inputs make which result. Every path is checked before any work is done."""
 
+import gc
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -109,6 +110,11 @@ def reader(columns: str | None, inputs: Iterable[Path]) -> Callable[[Path], io.C
         if not any(map(has_columns, inputs)):
             raise ValueError("--columns is for tables and .bin files, and no input is one; leave it out")
     return lambda path: io.read_cloud(path, columns=columns if has_columns(path) else None)
+
+
+def quicken_imports() -> None:
+    """Call before importing torch. Imports leave little garbage, and looking for it slows them down."""
+    gc.set_threshold(200_000)
 
 
 def _folder_jobs(

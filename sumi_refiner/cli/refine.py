@@ -1,6 +1,5 @@
 """`sumi-refiner refine`."""
 
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +15,7 @@ from sumi_refiner.cli.jobs import (
     default_output,
     listed,
     plan_jobs,
+    quicken_imports,
     reader,
     scans_below,
 )
@@ -82,7 +82,7 @@ def refine(
     with progress.attempt():
         lone_pair = checked_read(jobs[0], partners[0]) if single else None
 
-    gc.set_threshold(200_000)  # imports leave little garbage, and looking for it slows them down
+    quicken_imports()
     from sumi_refiner.pipeline import refinement
     from sumi_refiner.pipeline.devices import to_device
     from sumi_refiner.refiner import SUMIRefiner
