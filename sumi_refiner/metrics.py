@@ -6,6 +6,7 @@ non-finite coordinate never gets a finite score.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,38 @@ __all__ = ["chamfer_l1", "chamfer_l2", "dcd", "emd", "f_score"]
 _NAMES = ("prediction", "target")
 
 
+class Distances(NamedTuple):
+    """From each point of two batches to the other, (B, N) and (B, M). Several scores can share the search."""
+
+    first: Batch
+    second: Batch
+    there: Tensor
+    back: Tensor
+
+    @classmethod
+    def between(
+        cls,
+        prediction: AnyClouds,
+        target: AnyClouds,
+        lengths: tuple[Tensor | None, Tensor | None] = (None, None),
+        backend: str | None = None,
+    ) -> "Distances":
+        first, second = checked_pair(_NAMES, (prediction, target), lengths)
+        return cls(first, second, *distances_both_ways(first, second, backend))
+
+    def chamfer_l1(self) -> Tensor:
+        return (_mean(self.there, self.first) + _mean(self.back, self.second)) / 2
+
+    def chamfer_l2(self) -> Tensor:
+        return _mean(self.there.square(), self.first) + _mean(self.back.square(), self.second)
+
+    def f_score(self, threshold: float) -> Tensor:
+        precision = _share_within(threshold, self.there, self.first)
+        recall = _share_within(threshold, self.back, self.second)
+        total = precision + recall
+        return 2 * precision * recall / total.where(total > 0, 1)
+
+
 def chamfer_l1(
     prediction: AnyClouds,
     target: AnyClouds,
@@ -28,9 +61,7 @@ def chamfer_l1(
     backend: str | None = None,
 ) -> Tensor:
     """Return CD-L1: the mean Euclidean distance to the other cloud, averaged over the two directions."""
-    first, second = checked_pair(_NAMES, (prediction, target), (prediction_lengths, target_lengths))
-    there, back = distances_both_ways(first, second, backend)
-    return (_mean(there, first) + _mean(back, second)) / 2
+    return Distances.between(prediction, target, (prediction_lengths, target_lengths), backend).chamfer_l1()
 
 
 def chamfer_l2(
@@ -42,9 +73,7 @@ def chamfer_l2(
     backend: str | None = None,
 ) -> Tensor:
     """Return CD-L2: the mean squared distance to the other cloud, summed over the two directions."""
-    first, second = checked_pair(_NAMES, (prediction, target), (prediction_lengths, target_lengths))
-    there, back = distances_both_ways(first, second, backend)
-    return _mean(there.square(), first) + _mean(back.square(), second)
+    return Distances.between(prediction, target, (prediction_lengths, target_lengths), backend).chamfer_l2()
 
 
 def f_score(
@@ -62,12 +91,9 @@ def f_score(
     """
     if not threshold > 0:
         raise ValueError(f"threshold must be a positive distance, got {threshold}")
-    first, second = checked_pair(_NAMES, (prediction, target), (prediction_lengths, target_lengths))
     with torch.no_grad():
-        there, back = distances_both_ways(first, second, backend)
-    precision, recall = _share_within(threshold, there, first), _share_within(threshold, back, second)
-    total = precision + recall
-    return 2 * precision * recall / total.where(total > 0, 1)
+        distances = Distances.between(prediction, target, (prediction_lengths, target_lengths), backend)
+    return distances.f_score(threshold)
 
 
 def dcd(

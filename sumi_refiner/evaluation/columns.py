@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sumi_refiner.data.splits import Protocol
 from sumi_refiner.evaluation.kitti import fidelity, minimal_matching_distance
-from sumi_refiner.metrics import chamfer_l1, chamfer_l2, dcd, emd, f_score
+from sumi_refiner.metrics import Distances, chamfer_l2, dcd, emd
 
 F_THRESHOLD = 0.01
 DCD_ALPHA = 1000
@@ -20,6 +20,7 @@ class Metric(NamedTuple):
 
     Attributes:
         score: maps a (1, N, 3) prediction and the (K, M, 3) clouds that it is scored `against` to one number.
+        of_distances: whether `score` takes the `Distances` between the two instead, which columns share.
         multiplier: what a kind of data reports it multiplied by.
         counts_padding: whether the benchmarks' own code takes a prediction's zero rows for points.
         against: "target" or, on data that has none, "scan", "cars" or the "previous" frame's prediction.
@@ -28,7 +29,7 @@ class Metric(NamedTuple):
     """
 
     heading: str
-    score: Callable[[Tensor, Tensor], Tensor]
+    score: Callable[..., Tensor]
     definition: str
     multiplier: Callable[[Protocol], int] = lambda _: 1
     counts_padding: bool = False
@@ -36,27 +37,31 @@ class Metric(NamedTuple):
     on_request: bool = False
     by_shape: bool = False
     higher_is_better: bool = False
+    of_distances: bool = False
 
 
 METRICS = {
     "cd_l1": Metric(
         "CD-L1",
-        chamfer_l1,
+        Distances.chamfer_l1,
         "mean distance to the nearest point, averaged over both directions",
         lambda _: 1000,
+        of_distances=True,
     ),
     "cd_l2": Metric(
         "CD-L2",
-        chamfer_l2,
+        Distances.chamfer_l2,
         "mean squared distance to the nearest point, summed over both directions",
         lambda protocol: protocol.cd_l2_multiplier,
+        of_distances=True,
     ),
     "f_score": Metric(
         "F-score",
-        partial(f_score, threshold=F_THRESHOLD),
+        partial(Distances.f_score, threshold=F_THRESHOLD),
         f"at a distance of {F_THRESHOLD}, for each sample and then averaged",
         counts_padding=True,
         higher_is_better=True,
+        of_distances=True,
     ),
     "dcd": Metric(
         "DCD",
@@ -119,13 +124,19 @@ def sample_scores(
     """Score one (N, 3) cloud, alone so that no sum depends on the batch. NaN stands for no reference."""
     real = without_padding(prediction)  # Some hosts append their zero-padded input.
     padded = prediction if protocol.is_benchmark else real
-    return [
-        math.nan
-        if (reference := references[metric.against]) is None
-        else metric.score((padded if metric.counts_padding else real)[None], reference).item()
-        * metric.multiplier(protocol)
-        for metric in map(METRICS.__getitem__, names)
-    ]
+    searches: dict[tuple[int, str], Distances] = {}
+
+    def scored(metric: Metric) -> float:
+        cloud, reference = (padded if metric.counts_padding else real)[None], references[metric.against]
+        if reference is None:
+            return math.nan
+        if not metric.of_distances:
+            return metric.score(cloud, reference).item()
+        if (key := (cloud.shape[1], metric.against)) not in searches:
+            searches[key] = Distances.between(cloud, reference)
+        return metric.score(searches[key]).item()
+
+    return [scored(METRICS[name]) * METRICS[name].multiplier(protocol) for name in names]
 
 
 def without_padding(cloud: Tensor) -> Tensor:
