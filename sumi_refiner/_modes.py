@@ -11,8 +11,11 @@ from torch import nn
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Run without gradients in eval mode, then give each of the model's modules its own mode back."""
     modes = {module: module.training for module in model.modules()}
+    if not any(modes.values()):  # Setting every module's mode twice takes milliseconds.
+        modes = {}
     try:
-        model.eval()
+        if modes:
+            model.eval()
         with torch.no_grad():
             yield
     finally:

@@ -56,7 +56,7 @@ class SUMICompletion(Pretrained):
             finds position, size, heading and tilt from each scan, which needs only y to be roughly up.
         surface: end in a surface head in place of the upsampler. It gives crisp points with a confidence,
             and alternative shapes. It needs `frame="scan"`.
-        finds_up: carry an `up_finder`, by which `complete` turns a scan upright. It does not train with the rest.
+        finds_up: carry an `up_finder`, by which `complete` turns a scan upright. Training leaves it as it is.
         width, depth: of LSTNet's Transformer; the width is a multiple of 8.
         anchors: the most keypoints that attention reads, which keeps the time linear. None reads them all.
         variant, refiner_width, num_train_timesteps, num_inference_steps, scheduler, as_published: as for

@@ -1,4 +1,4 @@
-"""Join a trained network and a finder of up, in float16: python -m benchmarks.completer.bundle RUN FINDER -o MODEL"""
+"""Join a network and a finder of up: python -m benchmarks.completer.bundle RUN FINDER -o MODEL"""
 
 import argparse
 from pathlib import Path
@@ -16,7 +16,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     trained = SUMICompletion.from_pretrained(arguments.run)
-    model = SUMICompletion(**trained.config | {"finds_up": True})
+    model = SUMICompletion(**trained.config | {"finds_up": True, "dense_points": 16384})
     finder = safetensors.torch.load_file(arguments.finder)
     model.load_state_dict(
         trained.state_dict() | {f"up_finder.{name}": value for name, value in finder.items()}

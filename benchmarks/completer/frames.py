@@ -1,6 +1,6 @@
-"""Complete and mesh the objects of real depth frames, with no options: python -m benchmarks.completer.frames FRAME...
+"""Complete and mesh the objects of real depth frames: python -m benchmarks.completer.frames FRAME...
 
-It needs Open3D. Look at the picture: these frames have no true shapes.
+`complete` gets no options. It needs Open3D. Look at the picture: these frames have no true shapes.
 """
 
 import argparse

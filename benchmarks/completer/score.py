@@ -64,8 +64,8 @@ def main() -> None:
         alone = np.mean([chamfer(*case) for case in scans])
         noted = np.array([bool(result.notes) for result in results])
         print(
-            f"| {kind} | {hidden_f:.3f} | {wrong:.1%} | {repeats:.1%} | {count:,.0f} | {cd_l1:.2f} | {alone:.2f} "
-            f"| {auroc:.2f} | {calibration:.3f} | {noted.mean():.0%} |",
+            f"| {kind} | {hidden_f:.3f} | {wrong:.1%} | {repeats:.1%} | {count:,.0f} | {cd_l1:.2f} "
+            f"| {alone:.2f} | {auroc:.2f} | {calibration:.3f} | {noted.mean():.0%} |",
             flush=True,
         )
         if kind != "upright":

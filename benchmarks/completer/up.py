@@ -1,4 +1,4 @@
-"""Train the network that finds which way is up: python -m benchmarks.completer.up MESHES -o FINDER.safetensors"""
+"""Train the network that finds which way is up: python -m benchmarks.completer.up MESHES -o FINDER"""
 
 import argparse
 import math

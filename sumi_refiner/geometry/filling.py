@@ -11,9 +11,9 @@ from sumi_refiner.geometry.surface import fit_planes, neighbour_offsets
 from sumi_refiner.ops.numba_backend.compiling import kernel
 
 LINKS = 12
-STEEPEST = 0.7
-OVERLAP = 1.4
-# With this many darts for each point wanted, they land `SPACING_IN_RADII` apart, as the root of area per point.
+STEEPEST = 0.7  # The sine of the steepest link from a flat sheet.
+OVERLAP = 1.4  # Triangles grow by this much, which closes the cracks between them.
+# Of this many darts for each point wanted, those kept each have an area of this many radii, squared.
 DARTS, SPACING_IN_RADII = 4, 1.4
 
 
@@ -79,7 +79,7 @@ def smoothed(points: Tensor, support: Tensor, k: int) -> Tensor:
 
 
 def spread_out(points: Tensor, radius: float | Tensor) -> Tensor:
-    """The rows of those (N, 3) points that are at least their `radius`, one or (N,), from each earlier one kept."""
+    """The rows of (N, 3) points that are `radius`, one or (N,), from each earlier one that is kept."""
     radii = torch.as_tensor(radius).expand(len(points))
     cell = 2 * float(radii.max()) if len(points) else 1
     heads = np.full(2 ** (len(points).bit_length() + 1), -1, np.int32)

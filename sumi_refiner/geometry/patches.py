@@ -21,7 +21,7 @@ NEIGHBOURS = 8
 
 @torch.no_grad()
 def patch_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
-    """Describe a (B, P, 3) scan by up to `MOST_POINTS` of its points, shuffled: any first few are a sample."""
+    """Describe a (B, P, 3) scan by up to `MOST_POINTS` of its points, shuffled: any few are a sample."""
     partial = as_coordinates(partial)
     real = measured_rows(partial, lengths)
     lots = fixed_noise(1, partial)[0, ..., 0].where(real, torch.inf)
@@ -33,7 +33,7 @@ def patch_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
 
 
 def spacing_and_reach(points: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """For (B, N, 3) shuffled points, both (B, 1): the root of the area that each has, and the widest usual gap.
+    """For (B, N, 3) shuffled points, both (B, 1): the root of the area of each, and the widest usual gap.
 
     A place further than that from every point is one that the scan lacks. Random points leave gaps about
     twice as wide as a depth camera's grid does.

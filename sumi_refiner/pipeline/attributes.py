@@ -76,10 +76,11 @@ class _Guides:
     def measured_normals(self) -> np.ndarray:
         scan = self._scan
         known, points = self.normals(scan.detail, scan.detail), scan.measured.points
-        chunks = (scan.enter(points[start : start + _CHUNK]) for start in range(0, len(points), _CHUNK))
+        starts = range(0, len(points), _CHUNK)
+        chunks = (torch.from_numpy(scan.enter(points[n : n + _CHUNK]).clip(-1e6, 1e6)).float() for n in starts)
         detail = torch.from_numpy(scan.detail)
         return known[
-            torch.cat([_nearest(torch.from_numpy(c.clip(-1e6, 1e6)).float(), detail) for c in chunks])
+            torch.cat([_nearest(chunk, detail) for chunk in chunks])
         ]
 
 

@@ -106,7 +106,7 @@ def choose_generated(candidates: Tensor, scan: Tensor, count: int) -> Tensor:
 def _whole_clouds(
     scans: Sequence[Scan], model: SUMICompletion, count: int, steps: int | None
 ) -> list[Generated]:
-    """For a model with no surface head: `count` points of its dense cloud, from as many passes as it takes."""
+    """For a model with no surface head: `count` points of its dense cloud, from enough passes."""
     passes = []
     for number in range(-(-count // model.config["dense_points"])):
         # Each pass sees other points and draws other noise.

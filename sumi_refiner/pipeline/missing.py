@@ -1,6 +1,7 @@
 """From the points that a surface head landed to the surface that a scan lacks, evenly and at its density.
 
-Everything is on the CPU and in a `Scan`'s frame, where the scan's longest side is about 1.
+Everything is on the CPU and in a `Scan`'s frame, where the scan's longest side is about 1. A row of four
+numbers is a point and its confidence.
 """
 
 import math
@@ -9,27 +10,30 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sumi_refiner import ops
-from sumi_refiner.geometry.filling import DARTS, SPACING_IN_RADII, Blend, Web, smoothed, spread_out, web
-from sumi_refiner.geometry.patches import spacing_and_reach
+from sumi_refiner.geometry.filling import DARTS, SPACING_IN_RADII, Web, smoothed, spread_out, web
+from sumi_refiner.geometry.patches import MOST_POINTS, spacing_and_reach
 from sumi_refiner.geometry.sight import Rays
+from sumi_refiner.geometry.surface import fit_planes, neighbour_offsets
 from sumi_refiner.pipeline.scan import Scan
 
 # The least chances, of being right and of not being far off, that a point needs.
 TRUSTED = 0.3, 0.8
 TRUSTED_IN_A_SAMPLE = 0.1, 0.3
-OUTLINE_RADIUS, LINK_REACH = 0.011, 0.06
+LEAST_GAP = 0.01  # Nearer than this to the scan, nothing starts a patch of generated surface.
+RIM_IN_SPACINGS = 1.1
+HOVERING = 0.04
+PARTIAL_SHARE = 0.2  # A scan that lacks more than this share of its own area is a partial view.
+OUTLINE_RADIUS, LINK_REACH, RIM_REACH = 0.011, 0.06, 0.03
 SMOOTHING = 12
-# A place is missing if it is this far from the scan, and further than the scan's own points are apart.
-LEAST_GAP = 0.01
-RIM_IN_SPACINGS = 0.75
 COARSEST_SPACING = 0.009
+SURE, THINNEST = 0.9, 0.25
 # A back side gets no more points than this. Holes get the scan's density, up to a share of its points.
 USUAL_MOST, MOST_SHARE, MOST_GENERATED = 16_384, 0.25, 1_000_000
-PARTIAL_SHARE = 0.25
-SURE, POWER, THINNEST = 0.9, 3, 0.25
 RAY_POINTS = 32_768
+ORIGIN_DOUBT = 0.08
 
 
 class Landing(NamedTuple):
@@ -42,8 +46,8 @@ class Landing(NamedTuple):
 class Missing(NamedTuple):
     """(M, 3) `points` and their (M,) `confidence`, best first.
 
-    `outline` (n, 3) is a thin sample of the same surface, and `certainty` the mean confidence of all that
-    the model took to be missing, whether it was kept or not.
+    `outline` (n, 3) is a thin sample of the same surface. `certainty` is the mean confidence of all that the
+    model added to a partial view, whether it was kept or not.
     """
 
     points: Tensor
@@ -52,105 +56,135 @@ class Missing(NamedTuple):
     certainty: float
 
 
+class _Gaps(NamedTuple):
+    """How Q points lie to a scan whose own points are `spacing` apart.
+
+    Attributes:
+        to_nearest: (Q, 3).
+        lacking: (Q,), the points where the scan plainly has none.
+        clear: (Q,), those that are at least `rim` from it, as every generated point must be.
+    """
+
+    to_nearest: Tensor
+    lacking: Tensor
+    clear: Tensor
+    spacing: float
+    rim: float
+    is_partial: bool
+
+
 class _Sheet(NamedTuple):
-    """An `outline` (n, 4) of points and their confidence, and its `web`."""
+    """An `outline` (n, 4), and its `web`, whose areas count doubtful surface for less."""
 
     outline: Tensor
     web: Web
 
-    def thrown(self, count: int, rng: np.random.Generator) -> Tensor:
-        blend: Blend = self.web.darts(count, rng)
-        return blend.of(self.outline)
+    @property
+    def area(self) -> float:
+        return float(self.web.areas.sum())
+
+    def evenly(self, count: float, rng: np.random.Generator) -> Tensor:
+        """About `count` rows, in random order."""
+        darts = self.web.darts(math.ceil(DARTS * count), rng).of(self.outline)
+        darts[:, 3].clamp_(self.outline[:, 3].min(), self.outline[:, 3].max())
+        radius = math.sqrt(self.area / count) / SPACING_IN_RADII
+        return darts[spread_out(darts[:, :3], radius * _density(darts[:, 3]).rsqrt())]
 
 
 def missing_surface(scan: Scan, landing: Landing, *, count: int | None, sample: bool) -> Missing:
     """The trusted surface that `scan` lacks: `count` points, or as many as match the scan's density."""
     rng, measured = np.random.default_rng(scan.seed), torch.from_numpy(scan.detail)
-    spacing, reach = map(float, spacing_and_reach(measured[None]))
-    gaps, nearest = _nearest(landing.points, measured)
-    lacking = gaps > max(LEAST_GAP, reach)
-    certainty = float(landing.chances[lacking, 0].mean()) if lacking.sum() > len(gaps) // 10 else 1.0
-
-    rim_gap = RIM_IN_SPACINGS * spacing
+    gaps, rows = _gaps(landing, measured), torch.cat([landing.points, landing.chances[:, :1]], dim=1)
     trusted = (landing.chances > torch.tensor(TRUSTED_IN_A_SAMPLE if sample else TRUSTED)).all(dim=1)
-    if _area(landing.points[trusted & lacking]) > PARTIAL_SHARE * _area(measured[:4096]):
-        # A view also has too few points where it grazes the surface. A whole scan is left as sparse as it is.
-        lacking, rim_gap = gaps > LEAST_GAP, min(rim_gap, LEAST_GAP)
-    rays = _rays(scan, measured, landing.points[trusted & lacking])
-    unseen = torch.ones_like(trusted) if rays is None else ~rays.cross(landing.points)
-    rows = torch.cat([landing.points, landing.chances[:, :1]], dim=1)
-    core = trusted & lacking & unseen
-    chosen = core
-    if core.any():  # The gap between what is plainly missing and the scan's rim is missing too.
-        beside = _nearest(landing.points, landing.points[core])[0] < 2 * max(LEAST_GAP, spacing)
-        chosen = core | (trusted & unseen & beside & (gaps > rim_gap))
-    # A scan that is denser than the landed points lends them its rim, so that the two meet.
-    near_rim = chosen & (gaps < LINK_REACH) & (spacing < OUTLINE_RADIUS)
-    sheet = _sheet(rows[chosen], measured[nearest[near_rim].unique()])
+    rays = _rays(scan, measured, landing.points[trusted & gaps.lacking])
 
-    def allowed(candidates: Tensor) -> Tensor:
-        candidates = candidates[_nearest(candidates[:, :3], measured)[0] > rim_gap]
-        return (
-            candidates if rays is None or not len(candidates) else candidates[~rays.cross(candidates[:, :3])]
-        )
+    def unseen(points: Tensor) -> Tensor:
+        return torch.ones(len(points), dtype=torch.bool) if rays is None else ~rays.cross(points[:, :3])
 
-    def evenly(sheet: _Sheet, wanted: float) -> Tensor:
-        darts = sheet.thrown(math.ceil(DARTS * wanted), rng)
-        radius = math.sqrt(float(sheet.web.areas.sum()) / wanted) / SPACING_IN_RADII
-        return allowed(darts[spread_out(darts[:, :3], radius * _density(darts[:, 3]).rsqrt())])
+    def filled(sheet: _Sheet, count: float) -> Tensor:
+        found = sheet.evenly(count, rng)
+        return found[(_distances(found, measured) > gaps.rim) & unseen(found)]
 
-    result, wanted = rows[:0], 0.0
+    possible = unseen(rows)
+    sheet, result = _sheet(rows, trusted & possible, gaps), rows[:0]
     if sheet is not None:
-        own_spacing = min(spacing * math.sqrt(len(measured) / scan.point_count), COARSEST_SPACING)
+        spacing = min(max(gaps.spacing * math.sqrt(len(measured) / scan.point_count), 1e-5), COARSEST_SPACING)
         most = min(max(USUAL_MOST, MOST_SHARE * scan.point_count), MOST_GENERATED)
-        wanted = min(float(sheet.web.areas.sum()) / max(own_spacing, 1e-5) ** 2, most)
-        result = evenly(sheet, max(wanted, 1))
-    if count is not None and sheet is not None and 0 < len(result) < count:
-        result = evenly(sheet, 1.1 * count * min(wanted / len(result), 2))
+        wanted = min(max(sheet.area / spacing**2, 1), most)
+        result = filled(sheet, wanted)
+        if count is not None and 0 < len(result) < count:
+            result = filled(sheet, 1.1 * count * min(wanted / len(result), 2))
     if count is not None and len(result) > count:
         result = _best_spread(result, count)
     if count is not None and len(result) < count:
-        result = torch.cat([result, _make_up(rows, unseen, count - len(result), rng)])
+        result = torch.cat([result, _made_up(rows, possible, count - len(result), rng)])
+
     result = result[result[:, 3].argsort(descending=True, stable=True)]
-    outline = result[:, :3] if sheet is None else sheet.outline[: len(sheet.web.links), :3]
+    outline = result[:0, :3] if sheet is None else sheet.outline[: len(sheet.web.links), :3]
+    certainty = float(rows[gaps.lacking, 3].mean()) if gaps.is_partial else 1.0
     return Missing(result[:, :3], result[:, 3], outline, certainty)
 
 
-def _sheet(rows: Tensor, rim: Tensor) -> _Sheet | None:
-    """Join (n, 4) points with their confidence to one another and to the scan's (r, 3) `rim`."""
-    if len(rows) < 4:
+def _gaps(landing: Landing, measured: Tensor) -> _Gaps:
+    spacing, reach = map(float, spacing_and_reach(measured[None]))
+    offsets = neighbour_offsets(landing.points[None], measured[None], 6)
+    to_nearest, normals = offsets[0, :, 0], functional.normalize(fit_planes(offsets)[1][0], dim=0)
+    distances = to_nearest.square().sum(dim=0).sqrt()
+    # A point that hovers over measured surface is a less exact copy of it, so only its way along that counts.
+    aside = (distances.square() - (to_nearest * normals).sum(dim=0).square()).clamp(min=0).sqrt()
+    gaps, rim = aside.where(distances < HOVERING, distances), RIM_IN_SPACINGS * spacing
+    lacking = gaps > max(LEAST_GAP, reach)
+
+    likely = landing.points[lacking & (landing.chances[:, 1] > 0.5)]
+    lacked, had = (len(spread_out(points, 0.04)) for points in (likely, measured[:MOST_POINTS]))
+    if lacked <= PARTIAL_SHARE * had:
+        return _Gaps(to_nearest.T, lacking, gaps > rim, spacing, rim, is_partial=False)
+    # A view also lacks the back of a thin wall, and has too few points where it grazes the surface.
+    rim = min(rim, LEAST_GAP)
+    return _Gaps(to_nearest.T, distances > LEAST_GAP, distances > rim, spacing, rim, is_partial=True)
+
+
+def _sheet(rows: Tensor, usable: Tensor, gaps: _Gaps) -> _Sheet | None:
+    """Join those of the `usable` (Q, 4) rows that the scan lacks, to one another and to its rim."""
+    chosen = usable & gaps.lacking
+    if chosen.sum() < 4:
         return None
-    best = rows[spread_out(rows[:, :3], OUTLINE_RADIUS)]
-    best[:, :3] = smoothed(best[:, :3], rows[:, :3], SMOOTHING)
-    rim = rim[spread_out(rim, OUTLINE_RADIUS)]
-    outline = torch.cat([best, torch.cat([rim, torch.ones(len(rim), 1)], dim=1)])
+    # The strip between what is plainly missing and the scan's rim is missing too.
+    chosen |= usable & gaps.clear & (_distances(rows, rows[chosen]) < 2 * max(LEAST_GAP, gaps.spacing))
+    own = rows[chosen][spread_out(rows[chosen, :3], OUTLINE_RADIUS)]
+    own[:, :3] = smoothed(own[:, :3], rows[chosen, :3], SMOOTHING)
+    # A scan that is denser than the landed points lends them its rim, so that the two meet.
+    beside = chosen & (gaps.to_nearest.norm(dim=1) < RIM_REACH) & (gaps.spacing < OUTLINE_RADIUS)
+    rim = (rows[:, :3] + gaps.to_nearest)[beside]
+    outline = torch.cat([own, functional.pad(rim[spread_out(rim, OUTLINE_RADIUS)], (0, 1), value=1)])
     if len(outline) < 4:
         return None
-    links = web(outline[:, :3], len(best), LINK_REACH)
-    areas = links.areas * _density(best[:, 3])
+    links = web(outline[:, :3], len(own), LINK_REACH)
+    areas = links.areas * _density(own[:, 3])
     return _Sheet(outline, links._replace(areas=areas)) if areas.any() else None
 
 
 def _density(confidence: Tensor) -> Tensor:
     """Doubtful surface is drawn more thinly, so that it weighs less in a mesh or a fit."""
-    return ((confidence / SURE) ** POWER).clamp(THINNEST, 1)
+    return ((confidence / SURE) ** 3).clamp(THINNEST, 1)
 
 
 def _best_spread(rows: Tensor, count: int) -> Tensor:
-    """`count` of (n, 4) rows, evenly from the surest: the fewer are wanted, the surer they are."""
-    if count > 0.8 * len(rows):  # They are in random order.
+    """`count` of (n, 4) shuffled rows, evenly from the surest: the fewer are wanted, the surer they are."""
+    if count > min(0.8 * len(rows), USUAL_MOST):
         return rows[:count]
     surest = rows[rows[:, 3].topk(math.ceil(len(rows) * (count / len(rows)) ** 0.25))[1]]
     return surest[ops.farthest_points(surest[None, :, :3], count)[0]]
 
 
-def _make_up(rows: Tensor, unseen: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-    """`count` more points, when too little is missing: beside the surest of (Q, 4) rows, wherever they are."""
-    surest = rows[(rows[:, 3] + unseen).topk(-(-len(rows) // 4))[1]]
-    extra = surest[torch.arange(count) % len(surest)]
-    nearby = surest[ops.knn_indices(surest[None, :, :3], surest[None, :, :3], min(4, len(surest)))[0]]
+def _made_up(rows: Tensor, possible: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+    """`count` more rows, when too little is missing: among the surest of (Q, 4), on the scan or not."""
+    surest = rows[(rows[:, 3] + possible).topk(-(-len(rows) // 4))[1]]
+    nearby = ops.knn_indices(surest[None, :, :3], surest[None, :, :3], min(3, len(surest)))[0]
     shares = torch.from_numpy(rng.dirichlet(np.ones(nearby.shape[1]), count).astype(np.float32))
-    return extra.lerp((nearby[torch.arange(count) % len(surest)] * shares[..., None]).sum(dim=1), 0.5)
+    made = (surest[nearby[torch.arange(count) % len(surest)]] * shares[..., None]).sum(dim=1)
+    made[:, 3].clamp_(max=1)
+    return made
 
 
 def _rays(scan: Scan, measured: Tensor, expected: Tensor) -> Rays | None:
@@ -164,16 +198,8 @@ def _rays(scan: Scan, measured: Tensor, expected: Tensor) -> Rays | None:
     if not len(expected) or abs(z) < max(abs(x), abs(y), 0.8 * scan.size):
         return None
     rays = Rays(torch.from_numpy(scan.enter(np.zeros((1, 3)))[0]), measured[:RAY_POINTS])
-    return rays if rays.sees_all and rays.cross(expected).float().mean() < 0.05 else None
+    return rays if rays.sees_all and rays.cross(expected).float().mean() < ORIGIN_DOUBT else None
 
 
-def _area(points: Tensor) -> int:
-    """A measure of the surface that (N, 3) points cover."""
-    return len(spread_out(points, 0.04))
-
-
-def _nearest(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    if not len(queries):
-        return torch.zeros(0), torch.zeros(0, dtype=torch.long)
-    gaps, rows = ops.nearest(queries[None], points[None])
-    return gaps[0], rows[0]
+def _distances(rows: Tensor, others: Tensor) -> Tensor:
+    return ops.nearest(rows[None, :, :3], others[None, :, :3])[0][0]

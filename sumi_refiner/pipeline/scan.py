@@ -122,7 +122,7 @@ def prepare(cloud: Cloud, *, up: Up | None = None, sensor: Vector | None = None,
 
 
 def _sample(cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Cloud | None]:
-    """(n, 3) float64 points of the object, the (N,) mask of stray rows, and the object's mesh if it is one."""
+    """(n, 3) float64 points of the object, the (N,) mask of stray rows, and its mesh if it is one."""
     points = cloud.points
     rows = rng.choice(len(points), min(len(points), _SAMPLE_POINTS), replace=False)
     rows = rows[np.sort(np.unique(points[rows], axis=0, return_index=True)[1])]

@@ -8,7 +8,7 @@ import sumi_refiner
 from sumi_refiner.geometry.axes import upright
 from sumi_refiner.io import Cloud
 from sumi_refiner.pipeline import complete, generate, prepare
-from sumi_refiner.pipeline.completion import choose_generated
+from sumi_refiner.pipeline.generation import choose_generated
 from tests.networks import box_corner, disturbed, small_model
 
 SCAN = box_corner(3000)[0].double().numpy()
@@ -84,7 +84,7 @@ def test_a_seed_decides_the_result_and_nothing_else_is_disturbed(model):
 def test_a_batch_gives_each_scan_its_own_result(model):
     scans = [prepare(Cloud(points)) for points in (SCAN[:40] * 2, SCAN, SCAN[:700] + 5)]
     for scan, together in zip(scans, generate(scans, model), strict=True):
-        assert_allclose(together, generate([scan], model)[0], atol=1e-4)
+        assert_allclose(together.points, generate([scan], model)[0].points, atol=1e-4)
 
 
 @pytest.mark.parametrize("count", [1, 50, 128, 256, 300])
