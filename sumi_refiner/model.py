@@ -126,7 +126,7 @@ class SUMICompletion(Pretrained):
         self.up_finder = UpFinder().requires_grad_(False) if finds_up else None
 
         self.frame, self.surface = frame, surface
-        self._sizes = {
+        self._sizes: dict[str, Any] = {
             "coarse_points": coarse_points,
             "fine_points": fine_points,
             "dense_points": dense_points,

@@ -107,7 +107,7 @@ def figure(
     colours = np.array([MEASURED_COLOUR, GENERATED_COLOUR]) / 255
     handles = [Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=True)]
     if chances is not None:
-        handles.append(Patch(color=np.divide(_DOUBTFUL_COLOUR, 255), label="low confidence"))
+        handles.append(Patch(color="#" + bytes(_DOUBTFUL_COLOUR).hex(), label="low confidence"))
     picture.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize=12)
     if title:
         picture.suptitle(title, fontsize=14, parse_math=False)

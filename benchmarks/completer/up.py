@@ -64,11 +64,19 @@ def main() -> None:
     parser.add_argument("meshes", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--start-from", type=Path, help="an earlier FINDER")
     arguments = parser.parse_args()
 
-    torch.manual_seed(0)
+    torch.manual_seed(arguments.seed)
     torch.set_flush_denormal(True)
-    data, rng, finder = open_data(arguments.meshes, views=1), np.random.default_rng(0), UpFinder()
+    data, rng, finder = (
+        open_data(arguments.meshes, views=1),
+        np.random.default_rng(arguments.seed),
+        UpFinder(),
+    )
+    if arguments.start_from:
+        finder.load_state_dict(safetensors.torch.load_file(arguments.start_from))
     held_out, true_axes = turned_scans(data.split("val").shapes, 300, rng)
     shapes, optimizer = data.split("train").shapes, Muon(finder, RATE, weight_decay=0.02)
     for step in range(1, arguments.steps + 1):
@@ -78,7 +86,7 @@ def main() -> None:
         loss(finder, *turned_scans(shapes, BATCH, rng)).backward()
         torch.nn.utils.clip_grad_norm_(finder.parameters(), 1)
         optimizer.step()
-        if step % 400 == 0 or step == arguments.steps:
+        if step % 1000 == 0 or step == arguments.steps:
             cosines = (true_axes @ finder(held_out)[..., None])[..., 0]
             up, square = (
                 (values > math.cos(NEAR)).float().mean() for values in (cosines[:, 1], cosines.abs().amax(1))

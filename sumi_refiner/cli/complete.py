@@ -1,6 +1,5 @@
 """`sumi-refiner complete` and `sumi-refiner demo`."""
 
-import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from typer import Argument, Option
 
 from sumi_refiner import io, view
 from sumi_refiner.cli import options
-from sumi_refiner.cli.jobs import Job, default_output, file_job, plan_jobs, reader
+from sumi_refiner.cli.jobs import Job, default_output, file_job, plan_jobs, quicken_imports, reader
 from sumi_refiner.cli.messages import describe, say
 from sumi_refiner.cli.progress import Progress
 from sumi_refiner.cli.results import Results
@@ -86,7 +85,7 @@ def complete(
     with progress.attempt():
         lone_cloud = checked_read(jobs[0]) if single else None
 
-    gc.set_threshold(200_000)  # imports leave little garbage, and looking for it slows them down
+    quicken_imports()
     from sumi_refiner import pipeline
 
     def scans() -> Iterator[tuple[Job, "Scan"]]:

@@ -48,8 +48,8 @@ def _has_floor(even: Tensor, points: Tensor) -> bool:
 
 
 def _has_separate_parts(even: Tensor) -> bool:
-    """Whether a fifth or more of the (n, 3) points lie well apart from the largest part."""
+    """Whether a third or more of the (n, 3) points lie well apart from the largest part."""
     joined = (squared(even.T[None] - even[..., None])[:, 0] < APART**2).float()
     for _ in range(5):
         joined = (joined @ joined).clamp(max=1)
-    return bool(joined.sum(dim=1).max() < 0.8 * len(even))
+    return bool(joined.sum(dim=1).max() < 0.67 * len(even))

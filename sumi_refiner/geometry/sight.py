@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sumi_refiner import ops
+from sumi_refiner.geometry.patches import spacing_and_reach
 from sumi_refiner.geometry.square_axes import hemisphere
 from sumi_refiner.geometry.surface import fit_planes, neighbour_offsets
 from sumi_refiner.ops.numba_backend.compiling import kernel
@@ -17,16 +18,15 @@ VIEWS, PIXEL = 24, 0.04
 
 
 class Rays:
-    """The lines from a `sensor` (3,) to the (N, 3) points that it measured."""
+    """The lines from a `sensor` (3,) to the (N, 3) points that it measured, which are shuffled."""
 
     def __init__(self, sensor: Tensor, measured: Tensor) -> None:
         self._sensor = sensor.double()
         # Measured from the middle ray, directions keep their digits in float32 however far the sensor is.
         self._distance = self._sensor.norm()
         self._directions, self._ranges = self._polar(measured)
-        some = self._directions[None, :: max(1, len(measured) // 512)]
-        angles, nearest = ops.knn(some, self._directions[None], min(4, len(measured)))
-        self._pitch = angles[0, :, -1].median()
+        self._pitch = 1.2 * spacing_and_reach(self._directions[None])[1][0]
+        nearest = ops.knn_indices(self._directions[None, :512], self._directions[None], 2)
         jumps = (self._ranges[nearest[0, :, 1]] - self._ranges[nearest[0, :, 0]]).abs()
         # Whether it could have measured them all: no point lies behind another.
         self.sees_all = bool((jumps > LAYER_GAP).float().mean() < 0.04)

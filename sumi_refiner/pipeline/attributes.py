@@ -31,7 +31,8 @@ def completed_cloud(scan: Scan, generated: Generated, *, adding: Collection[str]
     cloud, points = scan.measured, scan.restore(generated.points)
     if generated.confidence is None:
         return cloud.with_generated(points)
-    own, new = dict(cloud.fields), {}
+    own = dict(cloud.fields)
+    new: dict[str, np.ndarray] = {}
     has_normals = set(NORMALS) <= own.keys()
     if has_normals or "normals" in adding:
         guides = _Guides(scan, generated)
@@ -74,14 +75,13 @@ class _Guides:
         return self._scan.turn_back(normals.numpy()).astype(np.float32)
 
     def measured_normals(self) -> np.ndarray:
-        scan = self._scan
-        known, points = self.normals(scan.detail, scan.detail), scan.measured.points
-        starts = range(0, len(points), _CHUNK)
-        chunks = (torch.from_numpy(scan.enter(points[n : n + _CHUNK]).clip(-1e6, 1e6)).float() for n in starts)
-        detail = torch.from_numpy(scan.detail)
-        return known[
-            torch.cat([_nearest(chunk, detail) for chunk in chunks])
+        """(N, 3): each measured point takes the normal of the nearest that the scan's detail holds."""
+        scan, detail = self._scan, torch.from_numpy(self._scan.detail)
+        chunks = np.array_split(scan.measured.points, len(scan.measured.points) // _CHUNK + 1)
+        rows = [
+            _nearest(torch.from_numpy(scan.enter(part).clip(-1e6, 1e6)).float(), detail) for part in chunks
         ]
+        return self.normals(scan.detail, scan.detail)[torch.cat(rows).numpy()]
 
 
 def _colours(scan: Scan, points: np.ndarray) -> np.ndarray | None:

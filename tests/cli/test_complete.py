@@ -80,7 +80,7 @@ def test_it_says_what_it_set_aside(run):
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_folder_goes_on_past_bad_files_and_the_status_tells(run, monkeypatch, batch):
-    monkeypatch.setattr("sumi_refiner.cli.complete._CPU_BATCH", batch)
+    monkeypatch.setattr("sumi_refiner.pipeline.completion._CPU_BATCH", batch)
     Path("in/deep").mkdir(parents=True)
     io.write_points("in/a.npy", SCAN[:150])
     io.write_points("in/deep/z.npy", SCAN)

@@ -40,8 +40,10 @@ def patched_outputs(model):
     return {"dense": model(new_batch(HOST)[0])[-1]}
 
 
-def bundled_outputs():
-    return {"completed": torch.from_numpy(complete(box_corner()[0].numpy())[900::48].copy())}
+def completed_scan(folder):
+    return {
+        "completed": torch.from_numpy(complete(box_corner(3000)[0].numpy(), model=folder, count=200)[3000:])
+    }
 
 
 if __name__ == "__main__":
@@ -55,4 +57,4 @@ if __name__ == "__main__":
     patched = patch(new_host(HOST), variant="local", **PATCH_OPTIONS)
     disturbed(patched.fine)
     save_file(patched.state_dict(), root / "patched.safetensors")
-    save_file(patched_outputs(patched) | bundled_outputs(), root / "outputs.safetensors")
+    save_file(patched_outputs(patched) | completed_scan(root / "model-local"), root / "outputs.safetensors")

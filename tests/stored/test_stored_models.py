@@ -41,7 +41,6 @@ def test_a_patched_checkpoint_names_the_step_that_gives_its_old_output():
     assert_close(make.patched_outputs(model)["dense"], expected, atol=1e-5, rtol=0)
 
 
-def test_the_bundled_network_gives_its_old_completion():
+def test_a_stored_model_completes_a_scan_as_it_did():
     expected = load_file(STORED / "outputs.safetensors")["completed"]
-    gaps = (make.bundled_outputs()["completed"] - expected).norm(dim=1)
-    assert gaps.quantile(0.9) < 1e-3  # Another CPU's rounding can change a few points' neighbours.
+    assert_close(make.completed_scan(STORED / "model-local")["completed"], expected, atol=1e-5, rtol=0)
