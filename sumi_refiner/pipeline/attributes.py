@@ -96,7 +96,7 @@ def _colours(scan: Scan, points: np.ndarray) -> np.ndarray | None:
         sources, colours = scan.detail, cloud.colours[scan.detail_rows]
     queries, dense = torch.from_numpy(points), torch.from_numpy(sources)
     gaps, nearest = (found[0].numpy() for found in ops.nearest(queries[None], dense[None]))
-    # The nearest point is on the scan's rim, where a camera mixes in the background. A median leaves that out.
+    # The nearest point is on the scan's rim, where a camera mixes in the background. A median drops that.
     thin = spread_out(dense, FADE)
     around = ops.knn_indices(dense[None, thin], dense[None, thin], min(15, len(thin)))[0]
     typical = np.median(colours[thin[around]], axis=1)[_nearest(queries, dense[thin]).numpy()]
