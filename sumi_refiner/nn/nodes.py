@@ -79,7 +79,7 @@ class Mixer(nn.Module):
 
     def forward(self, features: Tensor, around: Surroundings) -> Tensor:
         own = self.norm(features)
-        message = self.message(own).relu_()
+        message = self.message(own).relu()
         regional, whole = around.pooled(message)
         hidden = self.hidden(
             torch.cat([own, _near(message, around.neighbours), around.spread(regional)], dim=2)
@@ -91,7 +91,7 @@ class NodeNetwork(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         half = width // 2
-        self.read = nn.Sequential(Linear(PAIR_FEATURES, half), nn.ReLU(inplace=True), nn.Linear(half, half))
+        self.read = nn.Sequential(Linear(PAIR_FEATURES, half), nn.ReLU(), nn.Linear(half, half))
         self.view_context = nn.Linear(3 * half, half)
         self.trust = nn.Linear(half, 1, bias=False)
         self.merge = nn.Linear(2 * half, width)

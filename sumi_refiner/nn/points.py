@@ -55,8 +55,10 @@ class PointNetwork(nn.Module):
             survey.spacing,
             time,
         )
-        hidden = self.hidden(self.read(features).add_(context).relu_()).relu_()
-        return _moves(self.gates(hidden).to(here.dtype), directions)
+        # With more axes, a layer's result is a view, and changing that in place makes the backward pass copy it.
+        hidden = self.read(features.flatten(0, 1)).add_(context.flatten(0, 1)).relu_()
+        gates = self.gates(self.hidden(hidden).relu_()).unflatten(0, features.shape[:2])
+        return _moves(gates.to(here.dtype), directions)
 
 
 @fused("b.n, b..., bn -> bn., bn.")
