@@ -1,7 +1,7 @@
 """The mirror planes of an object in any pose, found by ICP of its reflected points against itself."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,42 +80,49 @@ def _fitted(
     planes: Tensor, probes: Tensor, surface: Tensor, rounds: int, scan: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Improve (B, S, 4) planes n . x = d by Gauss-Newton steps. Return them, and their (B, S) misfits."""
-    if scan is not None:
-        some, tolerances = (
-            scan[:, :512],
-            torch.linspace(0.075 * (rounds + 1), 0.15, rounds, device=scan.device),
-        )
-    for turn in range(rounds):
-        overlap = None
-        if scan is not None:
-            overlap = _overlap_system(
-                planes, some, scan, _nearest(planes, some, scan), tolerances[turn, None]
-            )
-        planes = _improved(planes, probes, surface, _nearest(planes, probes, surface), overlap)
-    return planes, _misfit(planes, probes, surface, _nearest(planes, probes, surface))
+    some = None if scan is None else scan[:, : probes.shape[1]]
+    tolerances = [None] * rounds if scan is None else _tolerances(rounds, scan)
+    for tolerance in tolerances:
+        nearest = _nearest(planes, probes, surface, some, scan)
+        planes = _improved(planes, nearest, probes, surface, some, scan, tolerance)
+    return planes, _misfit(planes, probes, surface, _nearest(planes, probes, surface, None, None)[:, :, 0])
 
 
-def _nearest(planes: Tensor, probes: Tensor, surface: Tensor) -> Tensor:
-    """The (B, S, P) rows of (B, M, 3+) `surface` that are nearest to the images of (B, P, 3+) `probes`."""
-    return _search(planes, probes[..., :3], surface[..., :3])
+def _tolerances(rounds: int, like: Tensor) -> Any:
+    """For each round, (1,): how far from the scan an image may land. It narrows."""
+    return torch.linspace(0.075 * (rounds + 1), 0.15, rounds, dtype=like.dtype, device=like.device).split(1)
 
 
-@fused("bs., bn., bm. -> bsn")
-def _search(planes: Tensor, probes: Tensor, points: Tensor) -> Tensor:
-    images = _reflected(planes, probes)[2]
-    return ops.knn_indices(images.mT.flatten(1, 2), points, 1).view(*planes.shape[:2], -1)
-
-
-@fused("bs., bn., bm., bsn, bs.. -> bs.")
-def _improved(
-    planes: Tensor, probes: Tensor, surface: Tensor, nearest: Tensor, overlap: Tensor | None
+@fused("bs., bn., bm., bn., bm. -> bs.n")
+def _nearest(
+    planes: Tensor, probes: Tensor, surface: Tensor, some: Tensor | None, scan: Tensor | None
 ) -> Tensor:
-    matches = _match(planes, probes, surface, nearest, SLIDING)
+    """(B, S, 1 or 2, P): the rows of `surface` nearest to the images of `probes`, and of `scan` for `some`."""
+    found = [
+        ops.knn_indices(_reflected(planes, queries[..., :3])[2].mT.flatten(1, 2), table[..., :3], 1)
+        for queries, table in ((probes, surface), (some, scan))
+        if queries is not None and table is not None
+    ]
+    return torch.stack([rows.view(*planes.shape[:2], -1) for rows in found], dim=2)
+
+
+@fused("bs., bs.n, bn., bm., bn., bm., . -> bs.")
+def _improved(
+    planes: Tensor,
+    nearest: Tensor,
+    probes: Tensor,
+    surface: Tensor,
+    some: Any,
+    scan: Any,
+    tolerance: Tensor | None,
+) -> Tensor:
+    """One step. With a `tolerance`, it also lays `some` points of the `scan` on the scan itself."""
+    matches = _match(planes, probes, surface, nearest[:, :, 0], SLIDING)
     typical = average((matches.residual + 0.02).log(), 3).exp()
     weights = 1 / (1 + (matches.residual / (6 * typical)).square())
     system = _normal_equations(matches, weights) / total(weights, 3)
-    if overlap is not None:
-        system = system + OVERLAP_WEIGHT * overlap
+    if tolerance is not None:
+        system = system + OVERLAP_WEIGHT * _overlap_system(planes, some, scan, nearest[:, :, 1], tolerance)
     damping = torch.eye(4, 5, dtype=planes.dtype, device=planes.device)
     damping = torch.cat([0.1 * damping[:3], 0.002 * damping[3:]])
     planes = planes - OVERSHOOT * _solved(system + damping)
@@ -128,7 +135,6 @@ def _misfit(planes: Tensor, probes: Tensor, surface: Tensor, nearest: Tensor) ->
     return average((residual + 0.5 * squared_gap.sqrt()).log1p(), 3)[:, :, 0, 0]
 
 
-@fused("bs., bn., bm., bsn, . -> bs..")
 def _overlap_system(planes: Tensor, some: Tensor, scan: Tensor, nearest: Tensor, tolerance: Tensor) -> Tensor:
     """The (B, S, 4, 5) normal equations of `some` points of the scan, where their images land on it."""
     matches = residual, _, squared_gap, found = _match(planes, some[..., :3], scan, nearest, 0)
