@@ -18,6 +18,9 @@ def test_what_counts_as_an_operation():
     assert launches(call) == {"add": 1, "search": 1, "fused": 1}
 
 
-@pytest.mark.parametrize(("name", "most"), [("refine, 16,384 points", 300)])
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("refine, 16,384 points", 300), ("the local refiner", 295), ("the bundled network", 520)],
+)
 def test_the_cuda_path_takes_few_operations_and_reads_nothing_back(name, most):
     assert launches(dict(calls())[name]).total() <= most

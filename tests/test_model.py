@@ -112,4 +112,6 @@ def test_hooks_on_the_refiner_fire_and_the_callback_gets_the_callers_frame():
 def test_it_exports_with_default_arguments(variant):
     model = disturbed(small_model(variant)).eval()
     exported = torch.export.export(model, (random_cloud(50),), **EXPORT_OPTIONS).module()
-    torch.testing.assert_close(exported(random_cloud(50, 1))[-1], model(random_cloud(50, 1)).dense)
+    other = random_cloud(50, 1)
+    # The export holds plain torch in place of the fused kernels, and rounds differently.
+    torch.testing.assert_close(exported(other)[-1], model(other).dense, atol=1e-4, rtol=0)

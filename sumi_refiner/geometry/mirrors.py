@@ -8,7 +8,8 @@ from torch import Tensor
 from sumi_refiner import ops
 from sumi_refiner.geometry.frame import bounds, heading_axes
 from sumi_refiner.geometry.surface import Planes, Surface, shrinkage, transform
-from sumi_refiner.ops.clouds import gather_columns, real_rows
+from sumi_refiner.ops.clouds import gather_columns
+from sumi_refiner.ops.fusion import fused, row_count, within
 
 VIEWS = 4
 # Farthest-first order makes these an even sample of the scan.
@@ -45,27 +46,44 @@ class Cells(NamedTuple):
 
 def mirror(surface: Surface, axes: Tensor, centre: Tensor) -> Mirrored:
     """Add the two upright mirrors and the half turn of (B, 3, 3) `axes`, in columns, about `centre`."""
+    reflections, images = _reflected(surface.points, surface.centroids, surface.normals, axes, centre)
+    return Mirrored(surface, reflections, centre, images)
+
+
+@fused("bn., bn., bn., b.., b.. -> b..., b..n")
+def _reflected(
+    points: Tensor, centroids: Tensor, normals: Tensor, axes: Tensor, centre: Tensor
+) -> tuple[Tensor, Tensor]:
     x, _, z = axes.unbind(dim=2)
     identity = torch.eye(3, dtype=axes.dtype, device=axes.device).expand_as(axes)
     flip_x, flip_z = 2 * x[:, :, None] * x[:, None], 2 * z[:, :, None] * z[:, None]
     reflections = torch.stack([identity, identity - flip_x, identity - flip_z, identity - flip_x - flip_z], 1)
 
-    vectors = torch.stack([surface.points - centre, surface.centroids - centre, surface.normals], dim=1)
+    vectors = torch.stack([points - centre, centroids - centre, normals], dim=1)
     images = transform(reflections[:, :, None], vectors.mT[:, None]).flatten(2, 3)
     origins = torch.cat([centre, centre, torch.zeros_like(centre)], dim=2)
-    return Mirrored(surface, reflections, centre, images + origins[..., None])
+    return reflections, images + origins[..., None]
 
 
 def mirror_to_fit(surface: Surface, prediction: Tensor) -> Mirrored:
     """Mirror a scan at its own heading, about the middle of the whole (B, N, 3) predicted object."""
     heading = heading_axes(surface)
-    low, high = bounds(transform(surface.points, heading))
-    predicted_low, predicted_high = bounds(transform(prediction, heading))
+    boxes = *_bounds_along(surface.points, heading), *_bounds_along(prediction, heading)
+    return mirror(surface, heading, _middle(*boxes, heading))
+
+
+@fused("bn., b.. -> b.., b..")
+def _bounds_along(points: Tensor, axes: Tensor) -> tuple[Tensor, Tensor]:
+    return bounds(transform(points, axes))
+
+
+@fused("b.., b.., b.., b.., b.. -> b..")
+def _middle(low: Tensor, high: Tensor, predicted_low: Tensor, predicted_high: Tensor, axes: Tensor) -> Tensor:
     # The scan's own edges are exact, so they win near ties.
     below, above = low - predicted_low, predicted_high - high
     low = low - below * (below / SCAN_MARGIN - 1).clamp(0, 1)
     high = high + above * (above / SCAN_MARGIN - 1).clamp(0, 1)
-    return mirror(surface, heading, transform((low + high) / 2, heading.mT))
+    return transform((low + high) / 2, axes.mT)
 
 
 def nearest_planes(queries: Tensor, mirrored: Mirrored) -> Planes:
@@ -74,11 +92,20 @@ def nearest_planes(queries: Tensor, mirrored: Mirrored) -> Planes:
     Reflecting the queries in place of the surface lets all the images share one search.
     """
     surface, reflections, centre, images = mirrored
-    reflected = transform((queries.detach() - centre)[:, None], reflections) + centre[:, None]
+    reflected = _in_each_view(queries.detach(), reflections, centre)
     nearest = ops.knn_indices(reflected.flatten(1, 2), surface.points, 1, point_lengths=surface.lengths)
-    found = images.gather(3, nearest.view(len(queries), VIEWS, 1, -1).expand(-1, -1, 9, -1))
-    origin = queries.mT.contiguous()[:, None]
-    return Planes(found[:, :, :3] - origin, found[:, :, 3:6] - origin, found[:, :, 6:])
+    return Planes(*_planes_at(queries, images, nearest.view(len(queries), VIEWS, -1)))
+
+
+@fused("bn., b..., b.. -> b.n.")
+def _in_each_view(points: Tensor, reflections: Tensor, centre: Tensor) -> Tensor:
+    return transform((points - centre)[:, None], reflections) + centre[:, None]
+
+
+@fused("bn., b..m, b.n -> b..n, b..n, b..n")
+def _planes_at(queries: Tensor, images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    found, origin = images.gather(3, rows[:, :, None].expand(-1, -1, 9, -1)), queries.mT.contiguous()[:, None]
+    return found[:, :, :3] - origin, found[:, :, 3:6] - origin, found[:, :, 6:]
 
 
 def claimed_cells(points: Tensor, mirrored: Mirrored) -> Cells:
@@ -88,21 +115,33 @@ def claimed_cells(points: Tensor, mirrored: Mirrored) -> Cells:
     """
     measured, here = mirrored.images[:, :, :3, :CLAIMED_POINTS], points.detach()
     owners = ops.knn_indices(measured.mT.flatten(1, 2), here, 1).view(len(here), VIEWS, -1)
-    offsets = measured - gather_columns(here, owners).transpose(1, 2)
+    lengths = mirrored.surface.lengths
+    terms = _claims(measured, here, owners, lengths)
+    sums = terms.new_zeros(*terms.shape[:3], here.shape[1]).scatter_add(
+        3, owners[:, :, None].expand_as(terms), terms
+    )
+    return Cells(*_cells(sums, points, lengths, measured[:, 0, 0]))
+
+
+@fused("b..n, bm., b.n, b -> b..n")
+def _claims(measured: Tensor, points: Tensor, owners: Tensor, lengths: Tensor) -> Tensor:
+    """(B, V, 5, M), what each measured point adds to its cell."""
+    offsets = measured - gather_columns(points, owners).transpose(1, 2)
     shrink = shrinkage(offsets.square().sum(dim=2, keepdim=True))
-    real = real_rows(measured[:, 0].mT, mirrored.surface.lengths)[:, None, None]
+    real = within(measured[:, 0].mT, lengths)[:, None, None]
     terms = torch.cat([torch.ones_like(shrink), offsets * shrink, 1 - shrink], dim=2) * real
     # A GPU adds in any order, and only integers then give the same sum every time.
-    fixed_point = (terms * FIXED_POINT_ONE).int()
-    sums = fixed_point.new_zeros(*terms.shape[:3], here.shape[1])
-    sums = (
-        sums.scatter_add(3, owners[:, :, None].expand_as(fixed_point), fixed_point).to(terms.dtype)
-        / FIXED_POINT_ONE
-    )
+    return (terms * FIXED_POINT_ONE).int()
 
+
+@fused("b..n, bn., b, bm -> b..n, b..n, b..n")
+def _cells(sums: Tensor, points: Tensor, lengths: Tensor, claimants: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of `claimants` (B, M), only the size counts."""
+    sums = sums.to(points.dtype) / FIXED_POINT_ONE
     means = sums / (sums[:, :, :1] + 0.5)
     filled, pull, remoteness = means[:, :, :1], means[:, :, 1:4], means[:, :, 4:]
     if points.requires_grad:
         # A point that moves towards its cell has less far to go. This adds zero, and that gradient.
-        pull = pull + (here - points).mT[:, None] * (filled * (1 - remoteness))
-    return Cells(sums[:, :, :1] * here.shape[1] / real.sum(dim=3, keepdim=True), pull, remoteness)
+        pull = pull + (points.detach() - points).mT[:, None] * (filled * (1 - remoteness))
+    real = lengths.clamp(max=row_count(claimants, 1))[:, None, None, None]
+    return sums[:, :, :1] * row_count(points, 1) / real, pull, remoteness

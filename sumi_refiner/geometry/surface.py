@@ -12,7 +12,7 @@ from torch import Tensor
 from sumi_refiner import ops
 from sumi_refiner._precision import is_autocasting, rounds_products
 from sumi_refiner.ops.clouds import gather_columns
-from sumi_refiner.ops.fusion import fused, within
+from sumi_refiner.ops.fusion import fused, total, within
 
 SURFACE_POINTS = 1024
 PLANE_NEIGHBOURS = 10
@@ -74,10 +74,14 @@ def measure_surface(partial: Tensor, lengths: Tensor | None = None, count: int =
     """Describe a (B, P, 3) scan by `count` points, whatever its density and padding."""
     partial = fill_padding(as_coordinates(partial), lengths)
     order = ops.farthest_points(partial, count)
-    points = ops.gather_rows(partial, order)
-    distinct = 1 + (order != 0).sum(dim=1)
+    points, distinct = _sampled(partial, order)
     to_centroid, normals = fit_planes(neighbour_offsets(points, points, PLANE_NEIGHBOURS, distinct))
     return Surface(points, points + to_centroid.mT, normals.mT, distinct)
+
+
+@fused("bm., bn -> bn., b")
+def _sampled(points: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    return ops.gather_rows(points, order), 1 + total(order != 0, 1)[:, 0]
 
 
 def neighbour_offsets(queries: Tensor, points: Tensor, k: int, lengths: Tensor | None = None) -> Tensor:

@@ -97,7 +97,7 @@ def _tolerances(rounds: int, like: Tensor) -> Any:
 def _nearest(
     planes: Tensor, probes: Tensor, surface: Tensor, some: Tensor | None, scan: Tensor | None
 ) -> Tensor:
-    """(B, S, 1 or 2, P): the rows of `surface` nearest to the images of `probes`, and of `scan` for `some`."""
+    """(B, S, 1 or 2, P): the rows of `surface` nearest to the `probes`' images, and of `scan` for `some`."""
     found = [
         ops.knn_indices(_reflected(planes, queries[..., :3])[2].mT.flatten(1, 2), table[..., :3], 1)
         for queries, table in ((probes, surface), (some, scan))

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from sumi_refiner import ops
 from sumi_refiner._precision import is_autocasting
+from sumi_refiner.ops.fusion import fused
 
 OCTAVES = 5
 
@@ -135,10 +136,15 @@ class PositionEmbedding(nn.Module):
         self.mlp = mlp(channels * (1 + 2 * OCTAVES), width, width)
 
     def forward(self, coordinates: Tensor) -> Tensor:
-        frequencies = math.pi / 2 * 2 ** torch.arange(OCTAVES, device=coordinates.device)
-        # The fast waves' gradients would be large and erratic, and drown the loss's own pull on a point.
-        phases = (coordinates.detach()[..., None] * frequencies).flatten(2)
-        return self.mlp(torch.cat([coordinates, phases.sin(), phases.cos()], dim=2))
+        return self.mlp(_with_waves(coordinates))
+
+
+@fused("bn. -> bn.")
+def _with_waves(coordinates: Tensor) -> Tensor:
+    frequencies = math.pi / 2 * 2 ** torch.arange(OCTAVES, device=coordinates.device)
+    # The fast waves' gradients would be large and erratic, and drown the loss's own pull on a point.
+    phases = (coordinates.detach()[..., None] * frequencies).flatten(2)
+    return torch.cat([coordinates, phases.sin(), phases.cos()], dim=2)
 
 
 class PointEncoder(nn.Module):

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from sumi_refiner.geometry.mirrors import Cells
 from sumi_refiner.geometry.surface import Planes, normal_products, shrinkage
+from sumi_refiner.ops.fusion import fused
 
 PLANE_FEATURES = 17
 CELL_FEATURES = 5
@@ -27,11 +28,16 @@ class NeighbourAttention(nn.Module):
 
     def forward(self, features: Tensor, offsets: Tensor) -> Tensor:
         """Features (B, N, width) and offsets (B, 3, k, N) -> (B, heads, 4, N)."""
-        offsets = offsets * shrinkage(offsets.square().sum(dim=1, keepdim=True))
-        keys = torch.cat([offsets, offsets.square().sum(dim=1, keepdim=True)], dim=1)[:, None]
-        queries = self.query(features).mT.to(offsets.dtype).contiguous().unflatten(1, (self.HEADS, 4, 1))
-        weights = (queries * keys).sum(dim=2, keepdim=True).softmax(dim=3)
-        return (weights * keys).sum(dim=3)
+        return _attended(self.query(features).to(offsets.dtype), offsets)
+
+
+@fused("bn., b..n -> b..n")
+def _attended(queries: Tensor, offsets: Tensor) -> Tensor:
+    offsets = offsets * shrinkage(offsets.square().sum(dim=1, keepdim=True))
+    keys = torch.cat([offsets, offsets.square().sum(dim=1, keepdim=True)], dim=1)[:, None]
+    queries = queries.mT.contiguous().unflatten(1, (-1, 4, 1))
+    weights = (queries * keys).sum(dim=2, keepdim=True).softmax(dim=3)
+    return (weights * keys).sum(dim=3)
 
 
 def describe_cells(cells: Cells) -> Tensor:
@@ -46,7 +52,11 @@ def describe_planes(planes: Planes) -> tuple[Tensor, Tensor]:
         Features (B, V * PLANE_FEATURES, N), and two bounded moves for each plane, (B, 2 * V, 3, N): to its
         point, and straight onto it.
     """
-    to_point, to_centroid, normals = planes
+    return _described(*planes)
+
+
+@fused("b..n, b..n, b..n -> b.n, b..n")
+def _described(to_point: Tensor, to_centroid: Tensor, normals: Tensor) -> tuple[Tensor, Tensor]:
     squared = to_point.square().sum(dim=2, keepdim=True)
     shrink = shrinkage(squared)
     onto = normals * ((normals * to_centroid).sum(dim=2, keepdim=True) * shrink)

@@ -55,7 +55,7 @@ class PointNetwork(nn.Module):
             survey.spacing,
             time,
         )
-        # With more axes, a layer's result is a view, and changing that in place makes the backward pass copy it.
+        # With more axes a layer returns a view, and changing one in place costs the backward pass a copy.
         hidden = self.read(features.flatten(0, 1)).add_(context.flatten(0, 1)).relu_()
         gates = self.gates(self.hidden(hidden).relu_()).unflatten(0, features.shape[:2])
         return _moves(gates.to(here.dtype), directions)

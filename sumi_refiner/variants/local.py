@@ -56,6 +56,7 @@ from sumi_refiner.nn.local import (
     describe_planes,
 )
 from sumi_refiner.nn.upsampler import Prediction
+from sumi_refiner.ops.fusion import fused
 from sumi_refiner.schedulers import Scheduler, slight_noise_scheduler
 from sumi_refiner.variants.base import Inputs, Sizes
 from sumi_refiner.variants.upsampling import Layout, Upsampling
@@ -126,9 +127,7 @@ class Local(Upsampling[State]):
         seen, pulls, normals = self._look_around(points, state.h, state.mirrored, x_t)
         h = state.h + self.read(torch.cat([(points.detach() - state.parents).mT, *seen], dim=1).mT, time)
         h = self.update(h + self.summary(h.relu().mean(dim=1, keepdim=True)))
-        offset, gates = self.head(h, time).mT.to(points.dtype).contiguous().tensor_split([3], dim=1)
-        # Landing exactly on a plane is a gate near 1, which is easier to learn than the vector itself.
-        move = (offset + (gates[:, :, None] * pulls).sum(dim=1)).mT
+        move = _move(self.head(h, time).to(points.dtype), pulls)
 
         in_full = taken in (1, state.steps)
         x_0 = points + (move if in_full else move * (MIDDLE_SHARE / (state.steps - 2)))
@@ -175,6 +174,13 @@ class Local(Upsampling[State]):
         given = inputs.keypoint_features, inputs.symmetry_features
         guides = [project(rows) for project, rows in zip(projections, given, strict=True) if project]
         return self.fused_norm(self.fusion(encoded, torch.cat(guides, dim=1) if guides else None, scope))
+
+
+@fused("bn., b..n -> bn.")
+def _move(decided: Tensor, pulls: Tensor) -> Tensor:
+    offset, gates = decided.mT.contiguous().tensor_split([3], dim=1)
+    # Landing exactly on a plane is a gate near 1, which is easier to learn than the vector itself.
+    return (offset + (gates[:, :, None] * pulls).sum(dim=1)).mT
 
 
 def _surface(inputs: Inputs, frame: Frame, coarse: Tensor, fine_points: int) -> Surface:

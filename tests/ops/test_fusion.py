@@ -64,6 +64,11 @@ def test_exp_and_log_hold_over_their_whole_range():
     assert_close(both(x), (x.exp(), x.log()), atol=0, rtol=5e-7, equal_nan=True)
 
 
+def test_sines_and_cosines_hold_over_many_turns():
+    x = torch.linspace(-300, 300, 9999)
+    assert_close(fused("n -> n, n")(lambda x: (x.sin(), x.cos()))(x), (x.sin(), x.cos()), atol=3e-7, rtol=0)
+
+
 def test_gradients_equal_the_functions_own_to_the_second_order(launched):
     rows, columns, scale = arguments(arithmetic, 21)
     inputs, found = (rows.requires_grad_(), columns.requires_grad_()), []
@@ -85,6 +90,7 @@ def test_the_function_itself_runs_where_a_kernel_cannot(launched):
     assert torch.func.grad(lambda x: arithmetic(x, columns, scale)[0].sum())(rows).any()
     shifts, queries, table, lengths = arguments(tables, 21)
     assert tables(shifts, queries, table.requires_grad_(), lengths)[0].requires_grad
+    assert fused("n -> n")(lambda x: x + 1)(rows).shape == rows.shape
     assert not launched
 
 
@@ -102,10 +108,8 @@ def test_no_index_leads_outside_its_table():
 @pytest.mark.parametrize(
     ("signature", "function", "message"),
     [
-        ("bn, bn -> bn", lambda x, y: x + y, "do not fit"),
         ("bn, bm -> bn", lambda x, y: x + y, "only be gathered"),
         ("bn, bm -> b.", lambda x, y: x + 1, "needs an n"),
-        ("bn., bm -> bn", lambda x, y: x, "does not fit the pattern"),
     ],
 )
 def test_a_wrong_signature_is_refused(signature, function, message):

@@ -66,7 +66,7 @@ def fused(signature: str) -> Callable[[Function], Function]:
     `axes.py`. An argument may be None. Keyword arguments are compiled in, so pass tensors by position.
 
     It runs as it is written for float64 and half types, under `torch.compile` and export, on other devices,
-    and when a table or a broadcast argument needs a gradient.
+    for shapes that do not fit the patterns, and when a table or a broadcast argument needs a gradient.
     """
     arguments, results = (tuple(side.replace(",", " ").split()) for side in signature.split("->"))
 
@@ -220,10 +220,12 @@ def _plan(formula: _Formula | _Gradient, *facts: Any) -> _Plan | None:
     if compiler is None or not all(dtype in _DTYPES for dtype in dtypes) or not all(map(math.prod, shapes)):
         return None
     axes = [spelt_out(pattern, len(shape)) for pattern, shape in zip(formula.arguments, shapes, strict=True)]
+    if list(map(len, axes)) != list(map(len, shapes)):
+        return None
     sizes = [dict(zip(*pair, strict=True)) for pair in zip(axes, shapes, strict=True)]
     grid = {axis: max(each.get(axis, 1) for each in sizes) for axis in GRID}
     if any(each.get(axis, 1) not in (1, grid[axis]) for each in sizes for axis in GRID):
-        raise ValueError(f"the shapes {[tuple(shape) for shape in shapes]} do not fit {formula.arguments}")
+        return None
     if "n" in "".join(axes) and grid["n"] < FEWEST_POINTS:
         return None
     for each in _chosen(sizes, needs_gradient):  # Its gradient would be a sum over several threads' work.

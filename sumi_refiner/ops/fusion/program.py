@@ -75,10 +75,7 @@ def contiguous_strides(shape: Sequence[int]) -> list[int]:
 
 def spelt_out(pattern: str, count: int) -> str:
     """A `pattern` for `count` axes, with dots in place of its star."""
-    axes = pattern.replace("*", FIXED * (count - len(pattern) + 1))
-    if len(axes) != count:
-        raise ValueError(f"a tensor with {count} axes does not fit the pattern {pattern!r}")
-    return axes
+    return pattern.replace("*", FIXED * (count - len(pattern) + 1))
 
 
 def write_program(

@@ -160,6 +160,21 @@ def _floor_divide(x: Any, y: Any) -> Any:
     return quotient - ((quotient * y != x) & ((x < 0) ^ (y < 0))).long()
 
 
+def _polynomial(terms: Sequence[Any], at: Tensor) -> Tensor:
+    return functools.reduce(lambda total, term: total * at + term, terms)
+
+
+def _sine(x: Any, shift: float = 0) -> Any:
+    """sin(x + shift pi) in single precision, for angles of up to some thousands."""
+    if x.dtype != torch.float32:
+        return NotImplemented
+    rounder = 1.5 * 2**23  # Adding it leaves no fraction.
+    half_turns = x * (1 / math.pi) + shift + rounder - rounder
+    rest = x - (half_turns - shift) * 3.140625 - (half_turns - shift) * (math.pi - 3.140625)
+    series = [(-1) ** order / math.factorial(2 * order + 1) for order in range(6, -1, -1)]
+    return rest * _polynomial(series, rest * rest) * (1 - 2 * (half_turns.int() & 1))
+
+
 def _erfinv(x: Any) -> Any:
     """In single precision (Giles, "Approximating the erfinv function", 2010)."""
     w = -((1 - x) * (1 + x)).log()
@@ -167,11 +182,7 @@ def _erfinv(x: Any) -> Any:
     middle += (-0.00125372503, -0.00417768164, 0.246640727, 1.50140941)  # type: ignore[assignment]
     tails = (-0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773)
     tails += (-0.0076224613, 0.00943887047, 1.00167406, 2.83297682)  # type: ignore[assignment]
-
-    def polynomial(terms: Sequence[Any], at: Tensor) -> Tensor:
-        return functools.reduce(lambda total, term: total * at + term, terms)
-
-    return x * polynomial(middle, w - 2.5).where(w < 5, polynomial(tails, w.sqrt() - 3))
+    return x * _polynomial(middle, w - 2.5).where(w < 5, _polynomial(tails, w.sqrt() - 3))
 
 
 def _gather(x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
@@ -260,6 +271,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
     "softmax": _softmax,
     "softmax_backward_data": lambda gradient, y, dim, _: y * (gradient - (gradient * y).sum(dim, True)),
+    "sin": _sine,
+    "cos": lambda x: _sine(x, 0.5),
     "erfinv": _erfinv,
     "pow": _power,
     "floor_divide": _floor_divide,
