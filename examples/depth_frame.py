@@ -22,7 +22,9 @@ def objects_on_table(frame: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     plane, on_plane = cloud_of(frame).segment_plane(distance_threshold=0.004, ransac_n=3, num_iterations=1000)
     plane = np.sign(plane[3]) * plane  # The camera is above the table.
     above = frame[frame @ plane[:3] + plane[3] > 0.008]
-    labels = np.array(cloud_of(above).cluster_dbscan(eps=0.008, min_points=12))
+    # The near and far walls of an open pot are seen apart, so the reach is generous.
+    cells, members = np.unique(np.round(above / 0.005), axis=0, return_inverse=True)
+    labels = np.array(cloud_of(0.005 * cells).cluster_dbscan(eps=0.02, min_points=15))[members.ravel()]
     parts = [above[labels == label] for label in range(labels.max() + 1)]
     low, high = np.quantile(frame[on_plane], [0.01, 0.99], axis=0)
 
@@ -37,10 +39,13 @@ def objects_on_table(frame: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
 def watertight_mesh(result: CompletedScan) -> o3d.geometry.TriangleMesh:
     cloud = cloud_of(result.points)
     cloud.normals = o3d.utility.Vector3dVector(result.normals.astype(np.float64))
-    mesh, _ = o3d.geometry.TriangleMesh.create_from_point_cloud_poisson(cloud, depth=6, scale=1.4)
-    pieces, _, areas = map(np.array, mesh.cluster_connected_triangles())
-    mesh.remove_triangles_by_mask(pieces != areas.argmax())
-    return mesh.remove_unreferenced_vertices()
+    for depth in (6, 5, 4):  # Where a wall is thinner than its cells, Poisson's mesh can pinch or tear.
+        mesh, _ = o3d.geometry.TriangleMesh.create_from_point_cloud_poisson(cloud, depth=depth, scale=1.4)
+        pieces, _, areas = map(np.array, mesh.cluster_connected_triangles())
+        mesh.remove_triangles_by_mask(pieces != areas.argmax())
+        if mesh.is_edge_manifold(allow_boundary_edges=False):
+            return mesh.remove_unreferenced_vertices()
+    raise ValueError("too much of the object is open to close its mesh")
 
 
 def cloud_of(points: np.ndarray) -> o3d.geometry.PointCloud:

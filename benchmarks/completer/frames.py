@@ -26,8 +26,7 @@ def main() -> None:
         for result in complete_scans(scans, model=arguments.model):
             mesh = watertight_mesh(result)
             corners = np.asarray(mesh.vertices)[np.asarray(mesh.triangles)]
-            closed = mesh.is_edge_manifold(allow_boundary_edges=False)
-            titles.append(f"{1000 * np.linalg.det(corners).sum() / 6:.2f} L" if closed else "open")
+            titles.append(f"{1000 * np.linalg.det(corners).sum() / 6:.2f} L")
             tilt = np.degrees(np.arccos(np.clip(result.up @ up, -1, 1)))
             print(
                 f"{path.name}: {titles[-1]}; up is {tilt:.0f} degrees from the table's",
