@@ -1,6 +1,7 @@
 """Imitations of strong networks' mistakes, which hosts trained for minutes are too weak to show."""
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from benchmarks.universal.scans import as_batch, distances, farthest, wave
 from sumi_refiner import ops
@@ -73,6 +74,26 @@ def imitation(surface: np.ndarray, scan: np.ndarray, count: int, rng: np.random.
         moved = np.resize(np.repeat(rng.permutation(moved)[: -(-count // size)], size, axis=0), (count, 3))
         moved += rng.normal(size=(count, 3)) * _log_uniform(rng, 0.0005, 0.005)
     return moved.astype(np.float32)
+
+
+def spoilt(right: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A right cloud with one plain fault. In every other way it still looks right."""
+    fault, size = rng.integers(8), _log_uniform(rng, 0.015, 0.2)
+    if fault < 2:  # In the wrong pose.
+        turn = Rotation.from_rotvec(rng.normal(size=3) * 3 * size)
+        cloud = turn.apply(right) + rng.normal(size=3) * size / 4
+    elif fault == 2:
+        cloud = right * np.exp(rng.normal(size=3) * 2 * size)
+    elif fault == 3:
+        cloud = right + wave(right, rng, _log_uniform(rng, 1, 8)) * size / 2
+    elif fault == 4:
+        cloud = right + rng.normal(size=right.shape) * _log_uniform(rng, 0.004, 0.02)
+    elif fault == 5:
+        cloud = right + rng.normal(size=right.shape) * 0.15 * (rng.random((len(right), 1)) < size / 2)
+    else:  # A part is missing.
+        away = np.linalg.norm(right - rng.choice(right), axis=1)
+        cloud = right[away > np.quantile(away, rng.uniform(0.1, 0.4))]
+    return cloud.astype(np.float32)
 
 
 def strengthened(

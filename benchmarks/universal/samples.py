@@ -46,6 +46,37 @@ def from_host(file: Path, rng: np.random.Generator, as_saved: bool = False) -> S
 def imitated(shapes: Sequence[Shape], rng: np.random.Generator, right: bool) -> Sample:
     """A new scan, its truth, and an imitated prediction or, if `right`, another sampling of the truth."""
     shape, count = _with_insides(shapes, rng), random_count(rng)
+    shape, scan, cropped = _scanned(shape, rng)
+    surface = rng.permutation(surface_points(shape, 3 * count, rng))
+    if right:
+        prediction = surface[farthest(surface, count)] if rng.random() < 0.5 else surface[:count]
+    else:
+        prediction = imitation(surface, scan, count, rng)
+    return _finished(shape, scan, prediction, cropped, rng)
+
+
+def already_right(shapes: Sequence[Shape], rng: np.random.Generator) -> Sample:
+    """A new scan, and a random or even sampling of its shape that is both the truth and the prediction."""
+    shape, scan, cropped = _scanned(_with_insides(shapes, rng), rng)
+    count = round(1000 * 100 ** rng.random() ** 1.6)
+    surplus = 1 if rng.random() < 0.25 else 2 ** rng.uniform(0, 4)
+    surface = rng.permutation(surface_points(shape, min(int(surplus * count), 2**17), rng))
+    cloud = surface[farthest(surface, count)] if surplus > 1 and rng.random() < 0.5 else surface[:count]
+    if rng.random() < 0.25:  # Files round their coordinates.
+        step = 10 ** rng.uniform(-4, -3)
+        cloud = np.round(cloud / step) * step
+    if cropped and rng.random() < 0.7:
+        whole = cloud if rng.random() < 0.6 else surface
+        heights = whole @ rng.normal(size=3)
+        scan = crop(whole, rng) if rng.random() < 0.6 else whole[heights > np.median(heights)]
+    elif rng.random() < 0.4:  # A sensor is noisy, and not quite where it is thought to be.
+        scan = scan + rng.normal(size=scan.shape) * 0.008 * rng.random() ** 2
+        scan = scan + rng.normal(size=3) * 0.002 * rng.random() ** 2
+    return scan.astype(np.float32), cloud.astype(np.float32), cloud.astype(np.float32)
+
+
+def _scanned(shape: Shape, rng: np.random.Generator) -> tuple[Shape, np.ndarray, bool]:
+    """The shape, now and then bent; a scan of it; and whether that is a crop."""
     if rng.random() < 0.12:  # No longer symmetric.
         shape = unit_shape(
             shape.vertices + wave(shape.vertices, rng, 3) * rng.uniform(0.01, 0.06), shape.triangles
@@ -58,12 +89,7 @@ def imitated(shapes: Sequence[Shape], rng: np.random.Generator, right: bool) -> 
         scan = rng.permutation(np.concatenate(views))[
             : 2048 if rng.random() < 0.8 else int(40 * 40 ** rng.random())
         ]
-    surface = rng.permutation(surface_points(shape, 3 * count, rng))
-    if right:
-        prediction = surface[farthest(surface, count)] if rng.random() < 0.5 else surface[:count]
-    else:
-        prediction = imitation(surface, scan, count, rng)
-    return _finished(shape, scan, prediction, cropped, rng)
+    return shape, scan, cropped
 
 
 def _with_insides(shapes: Sequence[Shape], rng: np.random.Generator) -> Shape:

@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
         mirror: (B, NODES), the view other than the identity that it trusts most.
         features: (B, NODES, V, width / 2).
         log_error: (B,), the estimated CD-L1 of the prediction, in point spacings.
-        sure_gain: (B,), a cautious estimate of the share of it that refining will remove.
+        sure_gain: (B,), a cautious estimate of the share of it that refining will remove. Its sign decides.
     """
 
     log_weights: Tensor

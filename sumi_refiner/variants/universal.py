@@ -11,7 +11,7 @@ vectors from y + x_t to its neighbours, to the scan and to the scan's mirror ima
 
     x0 = x_t + sum_j gates_j(v, t) v_j
 
-A cloud that is not expected to gain is returned as it came.
+A cloud that lies on its scan and is not expected to gain is returned as it came.
 
 Training unrolls the loop. Drawing is not differentiable, so w learns from what each drawn point is worth.
 """
@@ -55,6 +55,8 @@ FAR = 32
 UNCHANGED = 1 + 1.3 / FAR  # The loss of a cloud that is left alone, about.
 # A cloud is left alone if refining is more likely than this to harm it.
 RISK = 0.2
+# How much farther than a point spacing a noisy scan may lie from a right cloud, on average, in survey units.
+SCAN_TOLERANCE = 0.3
 # Of the gap that a point would leave, its neighbours would close some. This much would last.
 LASTING_SHARE = 0.9
 
@@ -168,9 +170,7 @@ class Universal(Variant[State]):
         measured = ops.gather_rows(state.partial, drawn.measured.clamp(min=0)).to(own.dtype)
         result = result.where(drawn.measured[..., None] < 0, measured)
         result = torch.zeros_like(result).scatter(1, rows[..., None].expand_as(result), result)
-        return (
-            result if self.training else result.where(state.sure_gain[:, None, None] >= 0, state.prediction)
-        )
+        return result if self.training else result.where(_may_gain(state)[:, None, None], state.prediction)
 
     def _draw(self, known: Survey, verdict: Verdict) -> Drawn:
         """Choose N of the points of the prediction and the scan in every view, and make their first move."""
@@ -305,6 +305,13 @@ def _moved(
 def _context(by_pair: Tensor, by_origin: Tensor, node: Tensor, mirror: Tensor, origin: Tensor) -> Tensor:
     of_origin = by_origin[0].index_select(0, origin.flatten()).unflatten(0, origin.shape)
     return ops.gather_rows(by_pair, node * VIEWS + mirror) + of_origin
+
+
+def _may_gain(state: State) -> Tensor:
+    """(B,) false for the clouds to leave alone. One that misses its scan is wrong, however right it looks."""
+    gaps, lengths = state.survey.scan_gaps, state.survey.scan.lengths
+    gap = gaps.where(real_rows(gaps, lengths), 0).sum(dim=1) / lengths
+    return (state.sure_gain >= 0) | ((gap > state.survey.spacing + SCAN_TOLERANCE) & (state.sure_gain < 0))
 
 
 def _relative_chamfer(points: Tensor, lengths: Tensor, target: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import torch
 
 from sumi_refiner import SUMIRefiner, refine
 from sumi_refiner.metrics import chamfer_l1, f_score
+from sumi_refiner.ops import farthest_points
 from sumi_refiner.weights import BUNDLED_REFINER
 from tests.networks import blurred_box, random_cloud, turned
 
@@ -30,9 +31,17 @@ def test_it_gains_at_any_size(count):
     assert f_score(result[None], truth[None]) > f_score(prediction[None], truth[None])
 
 
-def test_a_cloud_that_is_right_is_not_harmed():
-    right = blurred_box(seed=1)[2]
-    assert error(refine(right, SCAN)) < error(right)
+@pytest.mark.parametrize("count, even", [(8192, False), (2048, False), (2048, True), (1024, True)])
+def test_a_cloud_that_is_right_comes_back_as_it_is(count, even):
+    right = TRUTH[farthest_points(TRUTH[None], count)[0]] if even else TRUTH[:count]
+    noisy = SCAN + 0.003 * torch.randn(SCAN.shape, generator=torch.Generator().manual_seed(0))
+    for scan in (SCAN, noisy, right[right[:, 0] > 0]):
+        assert torch.equal(refine(right, scan), right)
+
+
+def test_a_cloud_that_is_right_but_for_its_place_or_a_hole_is_refined():
+    for spoilt in (TRUTH + 0.04, TRUTH[(TRUTH - SCAN[0]).norm(dim=1) > 0.3]):
+        assert error(refine(spoilt, SCAN)) < error(spoilt)
 
 
 def test_a_prediction_that_is_mostly_one_clump_is_refined():

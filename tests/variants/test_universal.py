@@ -67,6 +67,16 @@ def test_a_cloud_that_is_not_expected_to_gain_is_left_alone_outside_training():
         assert not torch.equal(refiner.train()(PREDICTION, partial=SCAN), PREDICTION)
 
 
+def test_a_cloud_that_misses_its_scan_is_never_left_alone_however_the_scan_is_padded():
+    refiner, padded = SUMIRefiner.from_pretrained(), torch.cat([SCAN, torch.zeros(1, 1000, 3)], dim=1)
+    clouds = torch.cat([PREDICTION, PREDICTION - 0.1])
+    with torch.no_grad():
+        refiner.denoiser.nodes.error_head.bias[1] = -100
+        on_scan, astray = refiner(clouds, partial=padded.expand(2, -1, -1))
+    assert torch.equal(on_scan, clouds[0])
+    assert chamfer_l1(astray[None], TRUTH) < 0.8 * chamfer_l1(clouds[1:], TRUTH)
+
+
 def test_it_names_what_it_needs():
     with pytest.raises(ValueError, match="pass partial="):
         SUMIRefiner(variant="universal")(PREDICTION)
