@@ -6,9 +6,11 @@ our operators.
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial as bind
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -23,6 +25,8 @@ from sumi_refiner.data.simulate import simulate_pair
 
 # The most time that a patched host may take, as a multiple of the stock host's.
 MOST_TIME = 1.25
+REFINE_SHARE = 0.1  # Of AdaPoinTr's time.
+MOST_GROWTH = 12  # Of `refine`'s time and memory, at ten times the points.
 TRAINING_BATCH = 16
 
 
@@ -53,16 +57,46 @@ def patch_row(name: str, stock: nn.Module, device: str) -> Row:
     )
 
 
+def refining(count: int, device: str) -> Work:
+    """An untrained host's cloud is no shape, so `refine` gets noisy points of the truth in its place."""
+    rng, shapes = np.random.default_rng(0), [block((1, 0.6, 0.7), (0, 0, 0), sides=8)]
+    partial, target = simulate_pair(shapes, 0, rng, augment=False, target_points=count)
+    noisy = target + 0.005 * rng.standard_normal(target.shape, np.float32)
+    return bind(refine, *(torch.from_numpy(cloud)[None].to(device) for cloud in (noisy, partial)))
+
+
 def refine_rows(name: str, stock: nn.Module, device: str) -> Iterator[Row]:
-    """An untrained host's cloud is no shape, so `refine` gets a noisy copy of the truth in its place."""
-    partial, target = scans(1, device)
-    works = {
-        "refine, 16,384 points": bind(refine, target + 0.005 * torch.randn_like(target), partial),
-        f"patch({name}), one cloud": inference(patch(copy.deepcopy(stock)), device),
-    }
-    for work, ours in works.items():
-        row = compare(work, ours, f"stock {name}", inference(stock, device), device=device)
+    works = (
+        ("refine, 16,384 points", refining(16384, device), 1 / REFINE_SHARE if name == "AdaPoinTr" else None),
+        (f"patch({name}), one cloud", inference(patch(copy.deepcopy(stock)), device), None),
+    )
+    for work, ours, target in works:
+        row = compare(work, ours, f"stock {name}", inference(stock, device), target=target, device=device)
         yield replace(row, note=f"{row.seconds / row.peer_seconds:.2f}x the stock time")
+
+
+def peak_megabytes(work: Work) -> float:
+    """The most that a call on the CPU holds in tensors, plus the most that it holds in numpy's arrays."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        work()
+    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
+    in_tensors = max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+    tracemalloc.start()
+    work()
+    in_arrays = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return (in_tensors + in_arrays) / 1e6
+
+
+def growth_rows(counts: Sequence[int] = (16384,)) -> Iterator[Row]:
+    """`refine` at ten times each of `counts`."""
+    for count in counts:
+        large, small = refining(10 * count, "cpu"), refining(count, "cpu")
+        work, peer = (f"refine, {each:,} points" for each in (10 * count, count))
+        row = compare(work, large, peer, small, target=1 / MOST_GROWTH, rounds=3)
+        most, less = peak_megabytes(large), peak_megabytes(small)
+        memory = f"{most / less:.1f}x the memory, {most:.0f} MB against {less:.0f} MB"
+        yield replace(row, note=f"{row.seconds / row.peer_seconds:.1f}x the time and {memory}")
 
 
 def network_row(stock: nn.Module, device: str) -> Row:
@@ -105,6 +139,8 @@ def training_row(stock: nn.Module, device: str, batch: int = TRAINING_BATCH) -> 
 
 
 def rows(device: str = "cpu") -> Iterator[Row]:
+    if device == "cpu":
+        yield from growth_rows()
     for name, variable in CHECKOUT_VARIABLES.items():
         if find_checkout(name) is None:
             print(f"{name} is left out: set {variable} to its checkout.", file=sys.stderr)

@@ -58,10 +58,9 @@ class Sampler(NamedTuple):
         if self.scheduler is None:
             return self.reported(step(state, None, None)[1])
         noise = self.noise(self.steps, start)
-        # Tracing and capture can follow neither the scheduler's branches nor a timestep read from a tensor.
-        traced = torch.compiler.is_compiling() or (start.is_cuda and torch.cuda.is_current_stream_capturing())
-        # Nor should the host wait for another device, to read each cloud's severity.
-        planned = traced or (severity is not None and not severity.is_cpu)
+        # Tracing cannot follow the scheduler's branches, and another device should not have to report back
+        # each cloud's severity, nor be sent the scheduler's tables.
+        planned = torch.compiler.is_compiling() or not start.is_cpu
         chain = (PlannedChain if planned else SchedulerChain)(self.scheduler, self.steps, severity, start)
 
         x_t = noise[0] if from_pure_noise else chain.add_noise(start, noise[0])

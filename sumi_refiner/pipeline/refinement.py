@@ -132,7 +132,7 @@ def _fault(prediction: Tensor, scan: Tensor) -> str | None:
         centred = by_axis - np.sort(by_axis)[:, (len(sample) - 1) // 2, None]
         distances = np.sqrt(np.square(centred).sum(axis=0))
         # Nearly the farthest point: a weak network may pile most of its points on one spot.
-        radius = float(np.quantile(distances, 0.99))
+        radius = float(np.interp(0.99 * (len(sample) - 1), np.arange(len(sample)), np.sort(distances)))
         _, breadth, length = np.linalg.eigvalsh(np.cov(centred.compress(distances <= 4 * radius, axis=1)))
         if not breadth > 1e-10 * length:
             return f"the {name} is degenerate: its points {'lie on one line' if radius > 0 else 'coincide'}"

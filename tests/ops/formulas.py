@@ -3,6 +3,7 @@
 import torch
 
 from sumi_refiner import ops
+from sumi_refiner.ops import fusion
 from sumi_refiner.ops.fusion import (
     average,
     fused,
@@ -68,6 +69,36 @@ def arguments(function, count):
 
 
 FORMULAS = arithmetic, integers, reductions, tables
+
+
+def model_calls(monkeypatch):
+    """A call of each kernel that the bundled models launch in either pass, and its result on the CPU."""
+    from sumi_refiner import SUMICompletion, SUMIRefiner
+    from sumi_refiner.weights import BUNDLED
+    from tests.networks import blurred_box
+
+    calls, run = {}, fusion._run
+
+    def record(formula, tensors):
+        given = [each.detach() for each in tensors]
+        with torch.no_grad():
+            calls[formula] = formula, given, [each.clone() for each in run(formula, given)]
+        return run(formula, tensors)
+
+    prediction, scan, truth = (cloud[None] for cloud in blurred_box(300))
+    with monkeypatch.context() as patches:
+        patches.setattr(fusion, "_run", record)
+        refiner = SUMIRefiner.from_pretrained()
+        refiner.loss(refiner(prediction, partial=scan, details=True), truth).backward()
+        SUMICompletion.from_pretrained(BUNDLED)(scan)[-1].sum().backward()
+    return calls.values()
+
+
+def assert_mostly_close(results, expected, formula):
+    """A near tie may be settled the other way."""
+    for found, wanted in zip(results, expected, strict=True):
+        assert found.shape == wanted.shape, formula
+        assert found.double().isclose(wanted.double(), atol=1e-4, rtol=1e-3).double().mean() > 0.99, formula
 
 
 def check(function, count, device="cpu"):

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from sumi_refiner.ops import fusion
 from sumi_refiner.ops.fusion import cuda
-from tests.ops.formulas import FORMULAS, arguments, check
+from tests.ops.formulas import FORMULAS, arguments, assert_mostly_close, check, model_calls
 
 # The interpreter computes with numpy, which warns about infinities.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -40,29 +40,6 @@ def compiled(monkeypatch):
         lambda *given, **options: kernels.append(run(*given, **options | {"warmup": True})),
     )
     return kernels
-
-
-def model_calls(monkeypatch):
-    """A call of each kernel that the bundled models launch in either pass, and its result on the CPU."""
-    from sumi_refiner import SUMICompletion, SUMIRefiner
-    from sumi_refiner.weights import BUNDLED
-    from tests.networks import blurred_box
-
-    calls, run = {}, fusion._run
-
-    def record(formula, tensors):
-        given = [each.detach() for each in tensors]
-        with torch.no_grad():
-            calls[formula] = formula, given, [each.clone() for each in run(formula, given)]
-        return run(formula, tensors)
-
-    prediction, scan, truth = (cloud[None] for cloud in blurred_box(300))
-    with monkeypatch.context() as patches:
-        patches.setattr(fusion, "_run", record)
-        refiner = SUMIRefiner.from_pretrained()
-        refiner.loss(refiner(prediction, partial=scan, details=True), truth).backward()
-        SUMICompletion.from_pretrained(BUNDLED)(scan)[-1].sum().backward()
-    return calls.values()
 
 
 @pytest.mark.parametrize("function", FORMULAS)
@@ -95,11 +72,7 @@ def test_the_models_interpreted(monkeypatch):
             ]
             for side in ((given, formula.arguments), (expected, formula.results))
         )
-        for found, wanted in zip(fusion._run(formula, given), expected, strict=True):
-            # A near tie may be settled the other way.
-            assert found.double().isclose(wanted.double(), atol=1e-4, rtol=1e-3).double().mean() > 0.99, (
-                formula
-            )
+        assert_mostly_close(fusion._run(formula, given), expected, formula)
 
 
 @every_kernel

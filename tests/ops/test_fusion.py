@@ -17,7 +17,16 @@ from sumi_refiner.ops import fusion, team
 from sumi_refiner.ops.fusion import fused
 from sumi_refiner.ops.searches import Search, knn_together
 from tests.networks import random_cloud
-from tests.ops.formulas import FORMULAS, arguments, arithmetic, check, reductions, tables
+from tests.ops.formulas import (
+    FORMULAS,
+    arguments,
+    arithmetic,
+    assert_mostly_close,
+    check,
+    model_calls,
+    reductions,
+    tables,
+)
 
 
 @pytest.fixture
@@ -45,10 +54,14 @@ def test_a_kernel_equals_its_function(function, count, launched):
     assert len(launched) == (count >= fusion.FEWEST_POINTS)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("function", FORMULAS)
-def test_a_kernel_equals_its_function_on_cuda(function):
-    check(function, 1301, "cuda")
+@pytest.mark.filterwarnings("error:some geometry runs as plain torch")
+def test_every_kernel_of_the_bundled_models_equals_its_function(monkeypatch):
+    calls = model_calls(monkeypatch)
+    assert len(calls) > 60
+    monkeypatch.setattr(fusion, "are_ordinary", lambda tensors: False)
+    for formula, given, found in calls:
+        with torch.no_grad():
+            assert_mostly_close(found, formula(*given), formula)
 
 
 def test_any_strides_will_do():

@@ -47,7 +47,7 @@ def compile_program(program: Program) -> Callable[[Sequence[Tensor], list[int]],
         clouds, shares, points = numbers[: len(GRID)]
         programs = clouds * shares * (1 if program.passes else -(-points // block))
         with torch.cuda.device_of(tensors[0]):
-            kernel[(programs,)](*tensors, *numbers, num_warps=min(block // 32, 8))
+            kernel[(programs,)](*tensors, *numbers, num_warps=min(block // 32, 8), enable_fp_fusion=True)
 
     return launch
 
@@ -145,7 +145,7 @@ class _Writer:
         if operation in ("load", "store"):
             address = "t{} + {} + {} + {} * {}".format(*detail, *operands[:3])
             if operation == "load":
-                return f"tl.load({address})"
+                return f"tl.load({address}){' != 0' * (dtype == torch.bool)}"  # Some versions load a byte.
             return f"tl.store({address}, {operands[3]}{', mask=real' if varies else ''})"
         if operation == "nearest":
             query = [f"{each} + {_full(0, torch.float32, self.block)}" for each in operands[:3]]
@@ -173,5 +173,7 @@ def _type(dtype: torch.dtype) -> str:
 
 
 def _full(value: float, dtype: torch.dtype, *shape: int) -> str:
+    if dtype == torch.bool:  # Triton 3.0's interpreter has no such constants.
+        return f"{_full(value, torch.int32, *shape)} != 0"
     written = repr(value) if math.isfinite(value) else f'float("{value}")'
     return f"tl.full({shape}, {written}, {_type(dtype)})"
