@@ -101,7 +101,11 @@ def test_each_scan_may_have_its_own_sensor():
 @pytest.mark.parametrize("measured", [4, 5, 20])
 def test_a_handful_of_points_still_gets_its_count(measured):
     (result,) = complete_scans([BOX_SCAN[:: len(BOX_SCAN) // measured][:measured]], count=50)
-    assert result.generated.sum() == 50 and np.isfinite(result.normals).all() and "rough guess" in result.notes[0]
+    assert (
+        result.generated.sum() == 50
+        and np.isfinite(result.normals).all()
+        and "rough guess" in result.notes[0]
+    )
 
 
 def test_a_real_scan_of_a_carton_gets_its_far_walls(shared_data):

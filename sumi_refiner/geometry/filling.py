@@ -10,9 +10,9 @@ from sumi_refiner import ops
 from sumi_refiner.geometry.surface import fit_planes, neighbour_offsets
 from sumi_refiner.ops.numba_backend.compiling import kernel
 
-LINKS = 12
+LINKS = 14
 STEEPEST = 0.7  # The sine of the steepest link from a flat sheet.
-OVERLAP = 1.4  # Triangles grow by this much, which closes the cracks between them.
+OVERLAP = 1.7  # Triangles grow by this much, which closes the cracks between them.
 # Of this many darts for each point wanted, those kept each have an area of this many radii, squared.
 DARTS, SPACING_IN_RADII = 4, 1.4
 

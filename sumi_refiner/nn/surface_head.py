@@ -33,6 +33,7 @@ TOLERANCES = 0.02, 0.05
 # The noise around a fine point, a mirrored point and a measured one.
 FINE_NOISE, IMAGE_NOISE, SCAN_NOISE = 0.013, 0.004, 0.018
 FINE_SHARES = 6  # The fine cloud proposes this many points for each that the scan or an image does.
+LOGIT_GAIN = 3
 CELL = 0.02
 
 
@@ -108,7 +109,7 @@ class SurfaceHead(nn.Module):
         output = self.head(self.layers(features + self.read(seen.mT))).mT.to(start.dtype).contiguous()
         logits, offset, face_gates, gates = output.tensor_split([2, 5, 8], dim=1)
         move = 0.3 * offset + face_gates * to_faces + (gates[:, :, None] * pulls).sum(dim=1)
-        return Landed(start + UNIT * move.mT, 3 * logits.mT, start, margins)
+        return Landed(start + UNIT * move.mT, LOGIT_GAIN * logits.mT, start, margins)
 
     def _margins(self, fine: Tensor, low: Tensor, high: Tensor, summary: Tensor) -> Tensor:
         """(B, 2, 3): the fine cloud's own margins, corrected, since a few of its points always stray."""

@@ -89,7 +89,7 @@ def sample_of(surface: Surface) -> Sample:
 
 
 def _pooled(features: Tensor) -> Tensor:
-    return torch.cat([features.mean(dim=2), features.max(dim=2)[0]], dim=2)
+    return torch.cat([features.mean(dim=2), features.amax(dim=2)], dim=2)
 
 
 def _merit(logits: Tensor) -> Tensor:

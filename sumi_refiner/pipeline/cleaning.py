@@ -3,6 +3,7 @@
 import numpy as np
 
 from sumi_refiner.io import Cloud
+from sumi_refiner.ops.numba_backend.compiling import kernel
 
 _CORE_SHARE = 0.9
 # How far from the rest a point may lie, in diagonals of the core. In depth scans of single objects, parts
@@ -49,6 +50,17 @@ def is_plain_part(points: np.ndarray, triangles: np.ndarray, far: np.ndarray) ->
     return bool(closed and gap < _LONE_REACH * np.hypot.reduce(np.ptp(rest, axis=0)))
 
 
+@kernel
+def _distances(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(R, N): from each of (R,) `rows` of (N, 3) points to all of them."""
+    x, y, z = points[:, 0].copy(), points[:, 1].copy(), points[:, 2].copy()
+    distances = np.empty((len(rows), len(points)))
+    for place, row in enumerate(rows):
+        for n in range(len(points)):
+            distances[place, n] = np.sqrt((x[row] - x[n]) ** 2 + (y[row] - y[n]) ** 2 + (z[row] - z[n]) ** 2)
+    return distances
+
+
 def stray_points(points: np.ndarray, sample: np.ndarray) -> np.ndarray:
     """Mask the clearly stray ones of (N, 3) points, judging by `sample`, a few thousand distinct rows.
 
@@ -62,7 +74,7 @@ def stray_points(points: np.ndarray, sample: np.ndarray) -> np.ndarray:
     local = np.clip((points[sample] - middle) / diagonal, -1e4, 1e4)
 
     outer = np.flatnonzero(~body)
-    distances = np.sqrt(sum(np.square(axis[outer, None] - axis) for axis in local.T.copy()))
+    distances = _distances(local, outer)
     distances[np.arange(len(outer)), outer] = np.inf
     spacing = len(sample) ** -0.5
     # A point is part of something if it has one close neighbour or, as along a thin pole, two further off.

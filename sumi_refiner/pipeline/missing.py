@@ -24,10 +24,12 @@ TRUSTED = 0.3, 0.8
 TRUSTED_IN_A_SAMPLE = 0.1, 0.3
 LEAST_GAP = 0.01  # Nearer than this to the scan, nothing starts a patch of generated surface.
 RIM_IN_SPACINGS = 1.1
+PLAIN_HOLE = 0.03
 HOVERING = 0.04
-PARTIAL_SHARE = 0.2  # A scan that lacks more than this share of its own area is a partial view.
+# A scan that lacks more than this share of its own area is a partial view. A grid of points nearly always is.
+PARTIAL_SHARE, PARTIAL_SHARE_OF_A_GRID = 0.5, 0.04
 OUTLINE_RADIUS, LINK_REACH, RIM_REACH = 0.011, 0.06, 0.03
-SMOOTHING = 12
+SMOOTHING = 8
 COARSEST_SPACING = 0.009
 SURE, THINNEST = 0.9, 0.25
 # A back side gets no more points than this. Holes get the scan's density, up to a share of its points.
@@ -95,7 +97,8 @@ def missing_surface(scan: Scan, landing: Landing, *, count: int | None, sample: 
     """The trusted surface that `scan` lacks: `count` points, or as many as match the scan's density."""
     rng, measured = np.random.default_rng(scan.seed), torch.from_numpy(scan.detail)
     gaps, rows = _gaps(landing, measured), torch.cat([landing.points, landing.chances[:, :1]], dim=1)
-    trusted = (landing.chances > torch.tensor(TRUSTED_IN_A_SAMPLE if sample else TRUSTED)).all(dim=1)
+    least = TRUSTED_IN_A_SAMPLE if sample else TRUSTED
+    trusted = (landing.chances > torch.tensor(least)).all(dim=1)
     rays = _rays(scan, measured, landing.points[trusted & gaps.lacking])
 
     def unseen(points: Tensor) -> Tensor:
@@ -137,7 +140,9 @@ def _gaps(landing: Landing, measured: Tensor) -> _Gaps:
 
     likely = landing.points[lacking & (landing.chances[:, 1] > 0.5)]
     lacked, had = (len(spread_out(points, 0.04)) for points in (likely, measured[:MOST_POINTS]))
-    if lacked <= PARTIAL_SHARE * had:
+    if lacked <= had * (PARTIAL_SHARE_OF_A_GRID if reach < 1.3 * spacing else PARTIAL_SHARE):
+        # A small hole lies in the scan's own surface. Anything else that near is a blur around an edge.
+        lacking &= (distances > PLAIN_HOLE) | (aside > 0.97 * distances)
         return _Gaps(to_nearest.T, lacking, gaps > rim, spacing, rim, is_partial=False)
     # A view also lacks the back of a thin wall, and has too few points where it grazes the surface.
     rim = min(rim, LEAST_GAP)
@@ -150,7 +155,7 @@ def _sheet(rows: Tensor, usable: Tensor, gaps: _Gaps) -> _Sheet | None:
     if chosen.sum() < 4:
         return None
     # The strip between what is plainly missing and the scan's rim is missing too.
-    chosen |= usable & gaps.clear & (_distances(rows, rows[chosen]) < 2 * max(LEAST_GAP, gaps.spacing))
+    chosen |= usable & gaps.clear & (_distances(rows, rows[chosen]) < PLAIN_HOLE)
     own = rows[chosen][spread_out(rows[chosen, :3], OUTLINE_RADIUS)]
     own[:, :3] = smoothed(own[:, :3], rows[chosen, :3], SMOOTHING)
     # A scan that is denser than the landed points lends them its rim, so that the two meet.

@@ -38,7 +38,10 @@ def test_only_formats_that_name_their_columns_gain_any(completed, suffix):
 
 
 def test_a_scanners_own_confidence_and_normals_are_kept(completed):
-    own = {name: np.full(COUNT, value, np.float32) for name, value in zip(["nx", "ny", "nz", "confidence"], [0, 1, 0, 7], strict=True)}
+    own = {
+        name: np.full(COUNT, value, np.float32)
+        for name, value in zip(["nx", "ny", "nz", "confidence"], [0, 1, 0, 7], strict=True)
+    }
     result = completed(replace(SCAN, fields=own), "scan.ply", "whole.ply")
     for name, values in own.items():
         assert_array_equal(result.fields[name][:COUNT], values)
@@ -68,5 +71,7 @@ def test_a_scene_gets_a_note(command, tmp_path):
 
 def test_a_whole_scan_has_no_missing_part_to_write(command, tmp_path):
     io.write_points(tmp_path / "box.ply", surface_points(BOX, 60_000, np.random.default_rng(0)))
-    errors = command("complete", tmp_path / "box.ply", "-o", tmp_path / "out.ply", "--generated-only", status=1)
+    errors = command(
+        "complete", tmp_path / "box.ply", "-o", tmp_path / "out.ply", "--generated-only", status=1
+    )
     assert "nothing to write" in errors and not (tmp_path / "out.ply").exists()
