@@ -94,6 +94,8 @@ def calls() -> Iterator[tuple[str, Callable[[], object]]]:
         "the local refiner",
         lambda: local(cloud(1024), cloud(512, 128), cloud(512, 128), partial=cloud(2048)),
     )
+    plain = SUMICompletion(512, 1536, 12288, frame="scan", refiner_width=96, depth=7).eval().to("meta")
+    yield "the network with an upsampler", lambda: plain(cloud(2048))
     network = SUMICompletion.from_pretrained(BUNDLED).to("meta")
     yield "the bundled network", lambda: network(cloud(2048))
 

@@ -24,3 +24,9 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the third-party data in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def unfused(monkeypatch):
+    """Run geometry as plain torch, as a traced module does. A kernel's rounding can draw other points."""
+    monkeypatch.setattr("sumi_refiner.ops.fusion.are_ordinary", lambda tensors: False)

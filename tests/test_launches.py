@@ -20,7 +20,12 @@ def test_what_counts_as_an_operation():
 
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("refine, 16,384 points", 300), ("the local refiner", 295), ("the bundled network", 520)],
+    [
+        ("refine, 16,384 points", 300),
+        ("the local refiner", 295),
+        ("the network with an upsampler", 520),
+        ("the bundled network", 800),
+    ],
 )
 def test_the_cuda_path_takes_few_operations_and_reads_nothing_back(name, most):
     assert launches(dict(calls())[name]).total() <= most

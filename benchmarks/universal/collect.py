@@ -1,6 +1,7 @@
 """Save what the small hosts predict: python -m benchmarks.universal.collect MESHES HOSTS -o POOL [NAME ...]
 
-Each host completes new scans of the training shapes. "bundled" is this library's own network.
+Each host completes new scans of the training shapes. "sumi" is the network that version 0.1.0 bundled, in
+the folder HOSTS/sumi.
 """
 
 import argparse
@@ -16,14 +17,13 @@ from sumi_refiner import SUMICompletion
 from sumi_refiner.data import open_data
 from sumi_refiner.data.splits import stable_hash
 from sumi_refiner.geometry.shape import Shape, surface_points
-from sumi_refiner.weights import BUNDLED
 
 # Scans for each host's late stage. Its early stage gets a quarter as many.
-SCANS = {"AdaPoinTr": 700, "SnowFlakeNet": 500, "PoinTr": 250, "PCN": 150, "FoldingNet": 100, "bundled": 500}
+SCANS = {"AdaPoinTr": 700, "SnowFlakeNet": 500, "PoinTr": 250, "PCN": 150, "FoldingNet": 100, "sumi": 500}
 
 
 def predictor(hosts: Path, name: str, stage: str) -> Callable[[np.ndarray], np.ndarray]:
-    host = SUMICompletion.from_pretrained(BUNDLED) if name == "bundled" else load_host(hosts, name, stage)
+    host = SUMICompletion.from_pretrained(hosts / name) if name == "sumi" else load_host(hosts, name, stage)
 
     @torch.no_grad()
     def predict(points: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("meshes", type=Path)
     parser.add_argument("hosts", type=Path)
-    parser.add_argument("names", nargs="*", default=[*HOSTS, "bundled"])
+    parser.add_argument("names", nargs="*", default=[*HOSTS, "sumi"])
     parser.add_argument("-o", "--output", type=Path, required=True)
     arguments = parser.parse_args()
     data = open_data(arguments.meshes, views=1)
@@ -54,7 +54,7 @@ def main() -> None:
         split = "val" if name in HELD_OUT else "train"
         shapes = data.split(split).shapes
         (arguments.output / split).mkdir(parents=True, exist_ok=True)
-        for stage in STAGES if split == "train" and name != "bundled" else STAGES[-1:]:
+        for stage in STAGES if split == "train" and name != "sumi" else STAGES[-1:]:
             rng = np.random.default_rng(stable_hash(name + stage))
             predict = predictor(arguments.hosts, name, stage)
             for number in range(SCANS.get(name, 30) // (4 if stage == "early" else 1)):

@@ -114,9 +114,9 @@ def own_cases(meshes: Path, hosts: Path, split: str) -> dict[str, list[Sample]]:
     """One depth scan or crop of each shape, with no hints."""
     (scans, shapes), rng = scanned_shapes(meshes, split), np.random.default_rng(0)
     cases = {}
-    for name in (*HELD_OUT, "AdaPoinTr", "bundled"):
+    for name in (*HELD_OUT, "AdaPoinTr", "sumi"):
         predict, note = predictor(hosts, name, "late"), "held out" if name in HELD_OUT else "trained on"
-        inputs = (scan if name == "bundled" else host_input(scan, truth, rng, False) for scan, truth in scans)
+        inputs = (scan if name == "sumi" else host_input(scan, truth, rng, False) for scan, truth in scans)
         cases[f"{name}, {note}"] = [(*pair, predict(seen)) for pair, seen in zip(scans, inputs, strict=True)]
 
     predict = predictor(hosts, "narrow", "late")

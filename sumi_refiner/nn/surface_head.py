@@ -19,10 +19,10 @@ from sumi_refiner.diffusion import Sampler
 from sumi_refiner.geometry.frame import bounds
 from sumi_refiner.geometry.mirrors import VIEWS, Mirrored, mirror, nearest_planes
 from sumi_refiner.geometry.patches import spacing_and_reach
-from sumi_refiner.geometry.surface import Planes, Surface, fit_planes, shrinkage
+from sumi_refiner.geometry.surface import Planes, Surface, fit_planes, offsets_to, shrinkage
 from sumi_refiner.nn.attention import GatedFeedForward, Linear, mlp, zero_linear
 from sumi_refiner.nn.local import PLANE_FEATURES, describe_planes
-from sumi_refiner.ops.clouds import gather_columns
+from sumi_refiner.ops.fusion import fused
 
 WIDTH = 64
 UNIT = 0.025
@@ -87,7 +87,7 @@ class SurfaceHead(nn.Module):
         with torch.no_grad():
             start, source = _noisy_points(fine, mirrored, count, sampler)
             nearest = ops.knn_indices(start, fine, min(NEIGHBOURS, fine.shape[1]))
-            offsets = (gather_columns(fine, nearest.mT) - start.mT[:, :, None]) / UNIT
+            offsets = offsets_to(start, fine, nearest) / UNIT
             distances = offsets.square().sum(dim=1).add(1e-2).sqrt()
             to_point, to_centroid, normals = nearest_planes(start, mirrored)
             planes = zip(
@@ -106,18 +106,24 @@ class SurfaceHead(nn.Module):
         shares = (-2 * distances[:, :3].mT).softmax(dim=2).to(features.dtype)
         features = (ops.gather_rows(features, nearest[..., :3]) * shares[..., None]).sum(dim=2)
         features = features + self.whole(torch.cat([summary, whole.to(summary.dtype)], dim=1))[:, None]
-        output = self.head(self.layers(features + self.read(seen.mT))).mT.to(start.dtype).contiguous()
-        logits, offset, face_gates, gates = output.tensor_split([2, 5, 8], dim=1)
-        move = 0.3 * offset + face_gates * to_faces + (gates[:, :, None] * pulls).sum(dim=1)
-        return Landed(start + UNIT * move.mT, LOGIT_GAIN * logits.mT, start, margins)
+        output = self.head(self.layers(features + self.read(seen.mT))).to(start.dtype)
+        return Landed(*_landed(output, start, to_faces, pulls), start, margins)
 
     def _margins(self, fine: Tensor, low: Tensor, high: Tensor, summary: Tensor) -> Tensor:
         """(B, 2, 3): the fine cloud's own margins, corrected, since a few of its points always stray."""
         outermost = torch.cat([low - fine, fine - high], dim=2).mT.topk(min(24, fine.shape[1]), dim=2)[0]
-        beyond = outermost[..., [0, outermost.shape[2] // 3, -1]]
+        beyond = torch.stack([outermost[..., rank] for rank in (0, outermost.shape[2] // 3, -1)], dim=2)
         inputs = torch.cat([summary, (beyond.flatten(1) / 0.05).asinh().to(summary.dtype)], dim=1)
         share, shift = self.margins(inputs).to(fine.dtype).chunk(2, dim=1)
         return (beyond[..., 1] * (0.8 + share) + 0.03 * shift).unflatten(1, (2, 3))
+
+
+@fused("bn., bn., b.n, b..n -> bn., bn.")
+def _landed(output: Tensor, start: Tensor, to_faces: Tensor, pulls: Tensor) -> tuple[Tensor, Tensor]:
+    """The (B, Q, 3) points and (B, Q, 2) logits that the head's `output` (B, Q, C) stands for."""
+    logits, offset, face_gates, gates = output.mT.contiguous().split([2, 3, 3, pulls.shape[1]], dim=1)
+    move = 0.3 * offset + face_gates * to_faces + (gates[:, :, None] * pulls).sum(dim=1)
+    return start + UNIT * move.mT, LOGIT_GAIN * logits.mT
 
 
 def typical_reach(scan: Surface) -> Tensor:
@@ -161,6 +167,7 @@ def _noisy_points(fine: Tensor, mirrored: Mirrored, count: int, sampler: Sampler
     return ops.gather_rows(points, chosen), source[chosen]
 
 
+@fused("bn., b.., b.. -> b.n, b.n")
 def _describe_box(points: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Features (B, 12, Q) of (B, Q, 3) points in the object's box, and the (B, 3, Q) ways to its faces."""
     above, below = ((high - points) / UNIT).mT.contiguous(), ((low - points) / UNIT).mT.contiguous()

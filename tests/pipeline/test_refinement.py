@@ -153,3 +153,9 @@ def test_a_worse_cloud_starts_at_a_later_timestep_and_a_batch_changes_neither():
     (good, bad), last, alone, _ = times
     assert good == pytest.approx(19) and bad > 60
     assert last == [0, 0] and alone == [bad]
+
+
+def test_many_steps_settle_on_the_surface():
+    prediction, scan, truth = blurred_box()
+    few, many = (chamfer_l1(refine(prediction, scan, steps=n)[None], truth[None]) for n in (2, 200))
+    assert many < 1.02 * few

@@ -1,7 +1,8 @@
 """Writes the runs beside it. Run it with commit 1ac2ab5 on the path: python make.py FOLDER
 
 Each archive has a run stopped at step 2, and what that commit computed from it. Weights that repeat every
-four rows and columns go on doing so in training, which lets the archives be small.
+four rows and columns go on doing so in training, which lets the archives be small. Scans are not
+augmented, since the ways to do so grow.
 """
 
 import json
@@ -32,7 +33,7 @@ for variant, settings in OPTIMIZERS.items():
         for axis, size in enumerate(weight.shape):
             if size >= 32:
                 weight.data = weight.data.index_select(axis, torch.arange(size) % 4) / 2
-    train(data, run, model=model, preset="tiny", max_steps=2, **SETTINGS, **settings)
+    train(data, run, model=model, preset="tiny", max_steps=2, augment=False, **SETTINGS, **settings)
     shutil.rmtree(run / "logs")
     (run / "run.json").write_text((run / "run.json").read_text().replace(str(folder), ""))
 
