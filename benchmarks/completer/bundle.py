@@ -67,7 +67,7 @@ def main() -> None:
     model.load_state_dict(
         trained.state_dict() | {f"up_finder.{name}": value for name, value in finder.items()}
     )
-    calibrate(model, open_data(arguments.meshes, views=1).val.shapes)
+    calibrate(model, list(open_data(arguments.meshes, views=1).val.shapes))
     model.half().save_pretrained(arguments.output)
 
 

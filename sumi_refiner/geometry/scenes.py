@@ -9,7 +9,7 @@ from sumi_refiner.geometry.vectors import squared
 
 POINTS, PLANES = 384, 48
 # Lengths are for a scan whose longest side is 1.
-FLAT, APART = 0.012, 0.2
+FLAT, APART = 0.012, 0.3
 
 
 def looks_like_a_scene(points: Tensor) -> bool:
@@ -24,7 +24,7 @@ def _has_floor(even: Tensor, points: Tensor) -> bool:
     normals = plane_normals(origins, points, 32)
     on_plane = ((normals @ even.T) - (normals * origins).sum(dim=1, keepdim=True)).abs() < 2 * FLAT
     floor = even[on_plane[on_plane.sum(dim=1).argmax()]]
-    if len(floor) < 0.3 * len(even):
+    if len(floor) < 0.45 * len(even):
         return False
     centre = floor.mean(dim=0)
     axes = torch.linalg.eigh((floor - centre).T @ (floor - centre))[1]
@@ -41,7 +41,7 @@ def _has_floor(even: Tensor, points: Tensor) -> bool:
     return bool(
         (edge[:8] + edge[8:]).min() > 0.4
         and (standing & inside).float().mean() > 0.04
-        and (standing & inside).sum() > 0.6 * standing.sum()
+        and (standing & inside).sum() > 0.7 * standing.sum()
         and feet.float().mean() > 0.008
         and (height < -2 * FLAT).float().mean() < 0.1
     )
@@ -49,7 +49,9 @@ def _has_floor(even: Tensor, points: Tensor) -> bool:
 
 def _has_separate_parts(even: Tensor) -> bool:
     """Whether a third or more of the (n, 3) points lie well apart from the largest part."""
-    joined = (squared(even.T[None] - even[..., None])[:, 0] < APART**2).float()
+    gaps = squared(even.T[None] - even[..., None])[:, 0].sqrt()
+    # In farthest-first order, the last point has the widest gap that a surface can leave.
+    joined = (gaps < max(APART, 2 * float(gaps[-1, :-1].min()))).float()
     for _ in range(5):
         joined = (joined @ joined).clamp(max=1)
     return bool(joined.sum(dim=1).max() < 0.67 * len(even))

@@ -12,6 +12,7 @@ from sumi_refiner.geometry.box import Box
 from sumi_refiner.geometry.filling import spread_out
 from sumi_refiner.geometry.patches import patch_surface, spacing_and_reach
 from sumi_refiner.geometry.scenes import looks_like_a_scene
+from sumi_refiner.geometry.shape import surface_points
 from sumi_refiner.geometry.sight import outward_normals
 from sumi_refiner.geometry.square_axes import KEPT, candidate_axes, seen_along
 from sumi_refiner.geometry.surface import measure_surface
@@ -85,8 +86,9 @@ def view_of(*parts):
         ),
         (view_of([(1, 0.5, 0.8), (0, 0, 0)]), False),
         (demo_scan(), False),
+        (surface_points(block((1, 1, 1), (0, 0, 0)), 2500, np.random.default_rng(0)), False),
     ],
-    ids=["a box on a floor", "two boxes", "a table on one leg", "a box", "a chair"],
+    ids=["a box on a floor", "two boxes", "a table on one leg", "a box", "a chair", "a whole cube"],
 )
 def test_a_scene_is_told_from_an_object(scan, is_scene):
     assert looks_like_a_scene(torch.tensor(Box.around(scan).enter(scan)).float() @ TURN) == is_scene
