@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks import gpu, hosts, loaders, network, operators, scans
+from benchmarks.completer import speed
 from benchmarks.timing import Row, print_table
 
 
 def rows() -> Iterator[Row]:
-    for source in (operators.cpu_rows, hosts.rows, network.cpu_rows, scans.rows, loaders.rows):
+    for source in (operators.cpu_rows, hosts.rows, network.cpu_rows, speed.rows, scans.rows, loaders.rows):
         yield from source()
     if torch.cuda.is_available():
         for group in gpu.GROUPS.values():
