@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -27,9 +28,11 @@ def run_native(function: Any, argument: int, threads: int) -> None:
         # A team of another size than torch's would make OpenMP end and start threads.
         parallel(function, argument, torch.get_num_threads(), 0)
     else:
-        from sumi_refiner.ops.numba_backend import in_threads
-
-        in_threads(function, [(argument,)] * threads, threads)
+        others = [_pool(os.getpid()).submit(function, argument) for _ in range(threads - 1)]
+        function(argument)
+        for other in others:
+            if not other.cancel():  # One that has not started by now has nothing left to do.
+                other.result()
 
 
 def run_jobs(jobs: Sequence[Callable[[], Result]], threads: int) -> list[Result]:
@@ -51,6 +54,12 @@ def run_jobs(jobs: Sequence[Callable[[], Result]], threads: int) -> list[Result]
     if errors:
         raise errors[0]
     return [results[place] for place in range(len(jobs))]
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Return this process's threads: a forked child inherits its parent's pool, but none of the threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="sumi_refiner")
 
 
 @functools.cache

@@ -1,9 +1,7 @@
 """The CPU back end: exact searches in a tree of boxes, compiled by numba, on as many threads as torch has."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +12,7 @@ from sumi_refiner.ops.clouds import Batch
 from sumi_refiner.ops.numba_backend.sampling import sample
 from sumi_refiner.ops.numba_backend.search import search
 from sumi_refiner.ops.numba_backend.tree import build_tree
+from sumi_refiner.ops.team import run_jobs
 
 POINTS_PER_THREAD = 20_000  # With less work than this, waking a thread costs more than it saves.
 
@@ -77,23 +76,5 @@ def _threads(points: int) -> int:
 
 
 def in_threads(function: Callable[..., Result], jobs: Sequence[tuple], threads: int) -> list[Result]:
-    """Call `function` with each tuple of arguments, on this thread and up to `threads` - 1 others."""
-    results: dict[int, Result] = {}
-    unclaimed = iter(range(len(jobs)))
-
-    def work() -> None:
-        for job in unclaimed:
-            results[job] = function(*jobs[job])
-
-    others = [_pool(os.getpid()).submit(work) for _ in range(min(threads, len(jobs)) - 1)]
-    work()
-    for other in others:
-        if not other.cancel():  # One that has not started by now has nothing left to do.
-            other.result()
-    return [results[job] for job in range(len(jobs))]
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Return this process's threads: a forked child inherits its parent's pool, but none of the threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="sumi_refiner")
+    """Call `function` with each tuple of arguments, on about `threads` threads."""
+    return run_jobs([functools.partial(function, *job) for job in jobs], threads)
