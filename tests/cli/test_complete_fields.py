@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sumi_refiner import complete, io
 from sumi_refiner.data.augment import block
 from sumi_refiner.data.scanner import Camera, depth_scan
-from sumi_refiner.geometry.shape import surface_points
 
 BOX = block((1, 0.6, 0.4), (0, 0, 0))
 SCAN = io.Cloud(depth_scan(BOX, Camera(2.2, 0.6, pixel=0.02)).astype(np.float64))
@@ -69,9 +68,10 @@ def test_a_scene_gets_a_note(command, tmp_path):
     assert "looks like a scene" in command("complete", tmp_path / "two.ply", "-o", tmp_path / "out.ply")
 
 
-def test_a_whole_scan_has_no_missing_part_to_write(command, tmp_path):
-    io.write_points(tmp_path / "box.ply", surface_points(BOX, 60_000, np.random.default_rng(0)))
-    errors = command(
-        "complete", tmp_path / "box.ply", "-o", tmp_path / "out.ply", "--generated-only", status=1
-    )
-    assert "nothing to write" in errors and not (tmp_path / "out.ply").exists()
+def test_with_nothing_sure_enough_the_result_is_the_scan(command, completed, tmp_path, monkeypatch):
+    monkeypatch.setattr("sumi_refiner.pipeline.missing.TRUSTED", (2, 2))
+    result = completed(SCAN, "scan.ply", "whole.ply", "--view", "png")
+    assert_allclose(result.points, SCAN.points, atol=1e-6)
+    part = tmp_path / "part.ply"
+    errors = command("complete", tmp_path / "scan.ply", "-o", part, "--generated-only", status=1)
+    assert "nothing to write" in errors and not part.exists()
