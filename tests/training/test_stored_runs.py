@@ -17,7 +17,8 @@ from tests.networks import box_corner
 @pytest.fixture(params=["local", "paper"])
 def run(request, tmp_path):
     with tarfile.open(Path(__file__).parent / "stored" / f"{request.param}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Early 3.10 and 3.11 have none.
+        archive.extractall(tmp_path)
     return tmp_path / "run"
 
 
