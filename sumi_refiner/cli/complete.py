@@ -15,15 +15,15 @@ from sumi_refiner.cli.messages import describe, say
 from sumi_refiner.cli.progress import Progress
 from sumi_refiner.cli.results import Results
 from sumi_refiner.geometry.axes import position, upright
-from sumi_refiner.io.cloud import NORMALS
+from sumi_refiner.io.cloud import CONFIDENCE, NORMALS, OUR_CONFIDENCE
 
 if TYPE_CHECKING:
     from sumi_refiner.pipeline import Generated, Scan
 
 # What a result gains in each format. The others do not name their columns, so those stay as they came.
 _ADDED = {
-    **dict.fromkeys((".ply", ".pcd", ".npz", ".csv", ".tsv"), ("normals", "confidence")),
-    **dict.fromkeys((".las", ".laz"), ("confidence",)),
+    **dict.fromkeys((".ply", ".pcd", ".npz", ".csv", ".tsv"), ("normals", CONFIDENCE)),
+    **dict.fromkeys((".las", ".laz"), (CONFIDENCE,)),
 }
 
 
@@ -174,7 +174,7 @@ def _generated_part(job: Job, result: io.Cloud, count: int) -> io.Cloud:
             f"{job.source} lacks no surface that the model is sure of, so there is nothing to write"
         )
     part = result.select(np.arange(len(result.points)) >= len(result.points) - count)
-    ours = (*NORMALS, "confidence", "surface_confidence")
+    ours = (*NORMALS, CONFIDENCE, OUR_CONFIDENCE)
     return replace(part, fields={name: part.fields[name] for name in part.fields if name in ours}, unread=())
 
 

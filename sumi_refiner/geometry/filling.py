@@ -28,9 +28,6 @@ class Blend(NamedTuple):
         corners, weights = self.corners.T, self.weights.T[..., None]
         return sum(values.index_select(0, corners[n]) * weights[n] for n in range(3))  # type: ignore[return-value]
 
-    def select(self, rows: Tensor) -> "Blend":
-        return Blend(self.corners[rows], self.weights[rows])
-
 
 class Web(NamedTuple):
     """The `links` (M, LINKS) of an outline's first M points, usable ones first, and how many are `usable`.

@@ -7,13 +7,7 @@ from torch import Tensor
 
 from sumi_refiner import ops
 from sumi_refiner.diffusion import fixed_noise
-from sumi_refiner.geometry.surface import (
-    Surface,
-    as_coordinates,
-    fit_planes,
-    measured_rows,
-    neighbour_offsets,
-)
+from sumi_refiner.geometry.surface import Surface, as_coordinates, measured_rows, with_planes
 
 MOST_POINTS = 4096
 NEIGHBOURS = 8
@@ -27,9 +21,7 @@ def patch_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
     lots = fixed_noise(1, partial)[0, ..., 0].where(real, torch.inf)
     rows = lots.argsort(dim=1, stable=True)[:, :MOST_POINTS]
     points = ops.gather_rows(partial, rows.where(real.gather(1, rows), rows[:, :1]))
-    counts = real.sum(dim=1).clamp(1, MOST_POINTS)
-    to_centroid, normals = fit_planes(neighbour_offsets(points, points, NEIGHBOURS, counts))
-    return Surface(points, points + to_centroid.mT, normals.mT, counts)
+    return with_planes(points, real.sum(dim=1).clamp(1, MOST_POINTS), NEIGHBOURS)
 
 
 def spacing_and_reach(points: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from sumi_refiner import ops
 from sumi_refiner.geometry.patches import spacing_and_reach
-from sumi_refiner.geometry.square_axes import hemisphere
 from sumi_refiner.geometry.surface import fit_planes, neighbour_offsets
+from sumi_refiner.geometry.vectors import hemisphere
 from sumi_refiner.ops.numba_backend.compiling import kernel
 
 # Lengths are for a scan whose longest side is about 1.

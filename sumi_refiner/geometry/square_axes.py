@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sumi_refiner import ops
+from sumi_refiner.geometry.vectors import hemisphere
 
 STARTS, KEPT, SPREAD = 64, 12, 20
 AXIAL_FEATURES = 22
@@ -22,14 +23,6 @@ class Sample(NamedTuple):
 
     def first(self, count: int) -> "Sample":
         return Sample(*(values[:, :count] for values in self))
-
-
-def hemisphere(count: int, like: Tensor) -> Tensor:
-    """(count, 3) directions on a Fibonacci spiral."""
-    index = torch.arange(count, dtype=like.dtype, device=like.device)
-    height, angle = (index + 0.5) / count, index * math.pi * (3 - 5**0.5)
-    ring = (1 - height.square()).sqrt()
-    return torch.stack([ring * angle.cos(), ring * angle.sin(), height], dim=1)
 
 
 def candidate_axes(sample: Sample) -> Tensor:

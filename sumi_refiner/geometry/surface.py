@@ -75,8 +75,13 @@ def measure_surface(partial: Tensor, lengths: Tensor | None = None, count: int =
     partial = fill_padding(as_coordinates(partial), lengths)
     order = ops.farthest_points(partial, count)
     points, distinct = _sampled(partial, order)
-    to_centroid, normals = fit_planes(neighbour_offsets(points, points, PLANE_NEIGHBOURS, distinct))
-    return Surface(points, points + to_centroid.mT, normals.mT, distinct)
+    return with_planes(points, distinct, PLANE_NEIGHBOURS)
+
+
+def with_planes(points: Tensor, lengths: Tensor, k: int) -> Surface:
+    """The first `lengths` (B,) of (B, M, 3) points, each with the plane of its k nearest."""
+    to_centroid, normals = fit_planes(neighbour_offsets(points, points, k, lengths))
+    return Surface(points, points + to_centroid.mT, normals.mT, lengths)
 
 
 @fused("bm., bn -> bn., b")

@@ -1,6 +1,5 @@
 """The mirror planes of an object in any pose, found by ICP of its reflected points against itself."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn import functional
 
 from sumi_refiner import ops
 from sumi_refiner.geometry.surface import transform
-from sumi_refiner.geometry.vectors import along, squared
+from sumi_refiner.geometry.vectors import along, hemisphere, squared
 from sumi_refiner.ops.fusion import average, fused, row_count, total
 
 # The identity, the three best mirrors, and the half turn that the first two make.
@@ -67,12 +66,7 @@ def _views(planes: Tensor, misfit: Tensor) -> tuple[Tensor, Tensor]:
 @fused("bn. -> b..")
 def _starts(surface: Tensor) -> Tensor:
     """(B, STARTS, 4) planes through the middle of the surface, with normals on a Fibonacci spiral."""
-    index = torch.arange(STARTS, dtype=surface.dtype, device=surface.device)
-    height, angle = (index + 0.5) / STARTS, index * math.pi * (3 - 5**0.5)
-    ring = (1 - height.square()).sqrt()
-    normals = torch.stack([ring * angle.cos(), ring * angle.sin(), height], dim=1).expand(
-        len(surface), -1, -1
-    )
+    normals = hemisphere(STARTS, surface).expand(len(surface), -1, -1)
     return torch.cat([normals, (normals * average(surface[..., :3], 1)).sum(dim=2, keepdim=True)], dim=2)
 
 

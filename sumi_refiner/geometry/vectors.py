@@ -1,5 +1,7 @@
 """Small sums on (..., 3, N) vectors. The points come last, because a CPU vectorises along that axis."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -25,3 +27,11 @@ def cosines(first: Tensor, second: Tensor) -> Tensor:
 def along(normals: Tensor, vectors: Tensor) -> Tensor:
     """The parts of `vectors` along `normals`, less of them where a normal is shorter than 1."""
     return normals * (normals * vectors).sum(dim=-2, keepdim=True)
+
+
+def hemisphere(count: int, like: Tensor) -> Tensor:
+    """(count, 3) directions on a Fibonacci spiral."""
+    index = torch.arange(count, dtype=like.dtype, device=like.device)
+    height, angle = (index + 0.5) / count, index * math.pi * (3 - 5**0.5)
+    ring = (1 - height.square()).sqrt()
+    return torch.stack([ring * angle.cos(), ring * angle.sin(), height], dim=1)

@@ -13,6 +13,8 @@ GENERATED_COLOUR = (250, 160, 60)
 AXES = ("x", "y", "z")
 CHANNELS = ("red", "green", "blue")
 NORMALS = ("nx", "ny", "nz")
+# A completion's field, and its name beside a scanner's own.
+CONFIDENCE, OUR_CONFIDENCE = "confidence", "surface_confidence"
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from sumi_refiner import ops
 from sumi_refiner.geometry.filling import spread_out
 from sumi_refiner.geometry.sight import aligned, outward_normals, plane_normals
 from sumi_refiner.io import Cloud
-from sumi_refiner.io.cloud import NORMALS
+from sumi_refiner.io.cloud import CONFIDENCE, NORMALS, OUR_CONFIDENCE
 from sumi_refiner.pipeline.generation import Generated
 from sumi_refiner.pipeline.missing import OUTLINE_RADIUS
 from sumi_refiner.pipeline.scan import Scan
 
-CONFIDENCE, OUR_CONFIDENCE = "confidence", "surface_confidence"
 # A colour fades from the nearest measured one to that of its surroundings over this share of the scan's size.
 FADE = 0.015
 _CHUNK = 2**20

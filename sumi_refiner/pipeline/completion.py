@@ -10,10 +10,10 @@ import numpy as np
 
 from sumi_refiner.geometry.axes import Up, Vector
 from sumi_refiner.io import Cloud
-from sumi_refiner.io.cloud import NORMALS
+from sumi_refiner.io.cloud import CONFIDENCE, NORMALS
 from sumi_refiner.io.objects import points_and_triangles
 from sumi_refiner.model import SUMICompletion
-from sumi_refiner.pipeline.attributes import CONFIDENCE, completed_cloud, confidence_field
+from sumi_refiner.pipeline.attributes import completed_cloud, confidence_field
 from sumi_refiner.pipeline.devices import to_device
 from sumi_refiner.pipeline.generation import Generated, check_options, generate
 from sumi_refiner.pipeline.scan import Scan, prepare
@@ -23,9 +23,8 @@ Model = SUMICompletion | str | os.PathLike[str] | None
 Key = TypeVar("Key")
 
 _GPU_BATCH = 32
-_CPU_BATCH = (
-    1  # more are no faster there, and a lone scan's result is the same to the last bit in any company
-)
+# More are no faster there, and a lone scan's result is the same to the last bit in any company.
+_CPU_BATCH = 1
 _BATCH_POINTS = 2_000_000  # a batch's measured points wait in memory until it is written
 
 
