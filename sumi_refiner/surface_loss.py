@@ -16,10 +16,10 @@ from sumi_refiner.geometry.surface import Surface, fit_planes, neighbour_offsets
 from sumi_refiner.nn.surface_head import TOLERANCES, Landed, typical_reach
 
 # Distances well below these count in full, for coarse, fine and landed points.
-COARSE_SCALE, FINE_SCALE, LANDED_SCALE = 0.1, 0.04, 0.01
+COARSE_SCALE, FINE_SCALE, LANDED_SCALE = 3.0, 0.5, 0.01
 SEEN_WEIGHT = 0.05  # Of true surface that the scan has, against surface that it lacks.
 COVERED_POINTS = 4096
-COVERING_SHARE = 0.65  # Of the loss. A stray point can be dropped later, but a gap stays.
+COVERING_SHARE = 0.55  # Of the loss. A stray point can be dropped later, but a gap stays.
 LACKING_PREFERRED = 0.012  # A point lands on what the scan lacks unless that is this much further.
 
 
