@@ -8,13 +8,15 @@ statement of its logic, gradient included, and is itself what runs wherever a ke
 import functools
 import importlib
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sumi_refiner.ops.fusion.axes import (
     average,
@@ -33,6 +35,8 @@ from sumi_refiner.ops.fusion.program import (
     spelt_out,
     write_program,
 )
+from sumi_refiner.ops.fusion.sizes import described, for_all_points
+from sumi_refiner.ops.fusion.tracing import Symbols, as_symbols
 
 __all__ = [
     "are_ordinary",
@@ -54,7 +58,7 @@ Launch = Callable[[Sequence[Tensor], list[int]], None]
 
 
 def fused(signature: str) -> Callable[[Function], Function]:
-    """Run a function of tensors as one kernel. Its results are equal up to rounding, and contiguous.
+    """Run a function of tensors as one kernel. Its results are equal up to rounding.
 
     `signature` has a pattern for each positional argument and each result, as in "bn., bm., bn. -> b*n":
 
@@ -62,11 +66,13 @@ def fused(signature: str) -> Callable[[Function], Function]:
         m         the rows of a table, which is only gathered from, or searched by `knn_indices` with k = 1
         . and *   an axis, and any number of axes, for whose sizes the kernel is compiled
 
-    The function must not read the size of a lettered axis, nor slice or reduce along one, except through
-    `axes.py`. An argument may be None. Keyword arguments are compiled in, so pass tensors by position.
+    Along a lettered axis, the function must go through `axes.py` to reduce, count or number. A plain `sum`,
+    slice or the like along s, n or m raises a ValueError when the kernel is compiled. An argument may be
+    None. Keyword arguments and outside tensors are compiled in, so pass tensors by position.
 
     It runs as it is written for float64 and half types, under `torch.compile` and export, on other devices,
-    for shapes that do not fit the patterns, and when a table or a broadcast argument needs a gradient.
+    for shapes that do not fit the patterns (only b broadcasts), and when a table or a broadcast argument
+    needs a gradient. So it does, with a warning, if it works in place or calls an operation with no rule.
     """
     arguments, results = (tuple(side.replace(",", " ").split()) for side in signature.split("->"))
 
@@ -77,9 +83,10 @@ def fused(signature: str) -> Callable[[Function], Function]:
                 return function(*tensors, **constants)
             if constants and any(isinstance(value, Tensor) for value in constants.values()):
                 return function(*tensors, **constants)
+            typed = tuple((name, value, type(value)) for name, value in constants.items())  # 1 is not 1.0.
             missing = tuple(tensor is None for tensor in tensors)
             given = [tensor for tensor in tensors if tensor is not None]
-            found = _run(_Formula(function, arguments, results, missing, tuple(constants.items())), given)
+            found = _run(_Formula(function, arguments, results, missing, typed), given)
             return found[0] if len(results) == 1 else tuple(found)
 
         return cast(Function, run)
@@ -94,7 +101,7 @@ class _Formula(NamedTuple):
     all_arguments: tuple[str, ...]
     results: tuple[str, ...]
     missing: tuple[bool, ...]
-    constants: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[str, Any, type], ...]
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -103,10 +110,8 @@ class _Formula(NamedTuple):
         )
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        given = iter(tensors)
-        found = self.function(
-            *(None if absent else next(given) for absent in self.missing), **dict(self.constants)
-        )
+        given, constants = iter(tensors), {name: value for name, value, _ in self.constants}
+        found = self.function(*(None if absent else next(given) for absent in self.missing), **constants)
         return [found] if len(self.results) == 1 else found
 
 
@@ -173,8 +178,9 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = tuple(context.needs_input_grad[2:])
-        used = tuple(
-            each is not None and live for each, live in zip(gradients, context.differentiable, strict=True)
+        used = tuple(  # Autograd's own zeros, as from `sgn`, have no memory for a kernel to read.
+            live and each is not None and not each._is_zerotensor()
+            for each, live in zip(gradients, context.differentiable, strict=True)
         )
         if not any(used):
             return (None,) * (2 + len(wanted))
@@ -197,10 +203,13 @@ def are_ordinary(tensors: Sequence[Tensor | None]) -> bool:
         all(tensor is None or type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
         and not torch._C._are_functorch_transforms_active()
         and not torch.jit.is_tracing()
+        and forward_ad._current_level < 0
     )
 
 
 def _run(formula: _Formula | _Gradient, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if torch.get_default_dtype() != torch.float32:  # It decides the type of an integer times a fraction.
+        return formula(*tensors)
     learning = torch.is_grad_enabled()
     facts = [
         (each.dtype, each.shape, each.stride(), each.device, learning and each.requires_grad)
@@ -224,12 +233,15 @@ def _plan(formula: _Formula | _Gradient, *facts: Any) -> _Plan | None:
         return None
     sizes = [dict(zip(*pair, strict=True)) for pair in zip(axes, shapes, strict=True)]
     grid = {axis: max(each.get(axis, 1) for each in sizes) for axis in GRID}
-    if any(each.get(axis, 1) not in (1, grid[axis]) for each in sizes for axis in GRID):
-        return None
+    for each in sizes:  # Only b broadcasts: one row would be counted, summed and read as though it were all.
+        if any(
+            each.get(axis, size) != size and (axis, each[axis]) != ("b", 1) for axis, size in grid.items()
+        ):
+            return None
     if "n" in "".join(axes) and grid["n"] < FEWEST_POINTS:
         return None
     for each in _chosen(sizes, needs_gradient):  # Its gradient would be a sum over several threads' work.
-        if "m" in each or any(each.get(axis, 1) != grid[axis] for axis in GRID):
+        if "m" in each or any(each.get(axis) != grid[axis] for axis in GRID if axis in "".join(axes)):
             return None
 
     layouts = tuple(map(Layout.of, dtypes, axes, shapes, strides))
@@ -259,13 +271,46 @@ def _kernel(
     compiler: Callable[[Program], Launch],
 ) -> tuple[Program, Launch] | None:
     try:
-        # A new thread is in none of the caller's modes: autocast, inference, a default device, no_grad.
-        with ThreadPoolExecutor(1) as thread:
-            program = thread.submit(write_program, formula, layouts, needs_gradient, formula.results).result()
+        traced = functools.partial(_traced, formula)
+        program = _in_new_thread(lambda: write_program(traced, layouts, needs_gradient, formula.results))
         return program, compiler(program)
     except NotImplementedError as error:  # Another version of torch may do the same by other operations.
         warnings.warn(f"some geometry runs as plain torch, which is slower: {error}", stacklevel=1)
         return None
+
+
+def _traced(formula: _Formula | _Gradient, *arguments: Symbols) -> list[Tensor]:
+    """Call `formula` on one point's symbols, with stand-in sizes that expose what needs other points."""
+    stretched = [
+        each.fresh(for_all_points(each.shape, spelt_out(pattern, each.ndim))).requires_grad_(
+            each.requires_grad
+        )
+        for each, pattern in zip(arguments, formula.arguments, strict=True)
+    ]
+    results = []
+    for result, pattern in zip(formula(*stretched), formula.results, strict=True):
+        symbols, axes = as_symbols(arguments[0].graph, result, result.dtype), spelt_out(pattern, result.ndim)
+        one_point = symbols.numbers.shape
+        if len(axes) != result.ndim or for_all_points(one_point, axes) != list(result.shape):
+            raise ValueError(
+                f"a result of shape {described(result.shape)} does not fit its pattern {pattern!r}"
+            )
+        results.append(symbols.fresh(one_point).requires_grad_(result.requires_grad))
+    return results
+
+
+def _in_new_thread(job: Callable[[], Program]) -> Program:
+    """A new thread is in none of the caller's modes: autocast, inference, a default device, no_grad."""
+    outcome: Future[Program] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work).start()  # An executor takes no work once the main thread has ended.
+    return outcome.result()
 
 
 def _compiler(device: torch.device) -> Callable[[Program], Launch] | None:

@@ -62,7 +62,10 @@ class Graph:
         replaced = {self.axis("m"): row}
         for each in self.in_order([number], replaced):
             operation, dtype, operands, detail = self.nodes[each]
-            replaced[each] = self.add(operation, dtype, *(replaced[old] for old in operands), detail=detail)
+            moved = tuple(replaced[old] for old in operands)
+            if operation in REDUCTIONS and moved != operands and self.varies[row]:
+                raise NotImplementedError(f"a table's {operation} cannot be gathered at each point's own row")
+            replaced[each] = self.add(operation, dtype, *moved, detail=detail)
         return replaced[number]
 
     def in_order(self, wanted: Iterable[int], known: Container[int] = ()) -> Iterator[int]:
@@ -78,7 +81,7 @@ class Graph:
                 stack += [(number, True), *((each, False) for each in self.nodes[number].operands[::-1])]
 
     def _simplified(self, operation: str, operands: tuple[int, ...]) -> int | None:
-        """Gradients and identity matrices are mostly zeros and ones."""
+        """Gradients and identity matrices are mostly zeros and ones. Zero times even NaN is zero."""
         if operation not in ("add", "sub", "mul", "where"):
             return None
         first, second = (
@@ -87,12 +90,10 @@ class Graph:
         )
         if operation == "where":
             return None if first is None else operands[1 if first else 2]
+        if operation == "mul" and (first == 0 or second == 1):
+            return operands[0]
         if operation == "mul":
-            return (
-                operands[0]
-                if first == 0 or second == 1
-                else operands[1]
-                if second == 0 or first == 1
-                else None
-            )
-        return operands[0] if second == 0 else operands[1] if first == 0 and operation == "add" else None
+            return operands[1] if second == 0 or first == 1 else None
+        if second == 0:
+            return operands[0]
+        return operands[1] if first == 0 and operation == "add" else None
