@@ -1,12 +1,10 @@
-"""Telling that two clouds which should show one object are in different frames or units."""
+"""How closely a scan or a prediction must agree with its complete shape to count as being in its frame."""
 
 import numpy as np
-import torch
 
+from sumi_refiner.geometry.agreement import Sized, frame_fault
 from sumi_refiner.geometry.box import Box
-from sumi_refiner.ops import knn
 
-_PROBES = 256
 # Shares of the complete shape's longest side.
 _SCAN_GAP, _ROUGH_GAP, _SPECK = 0.03, 0.25, 0.015
 # The narrowest view of a shape, along its length, spans its second side. A scan may cover this little of it.
@@ -37,14 +35,8 @@ def _plainly_near(cloud: np.ndarray, complete: np.ndarray) -> bool:
 
 
 def _check(kind: str, cloud: np.ndarray, complete: np.ndarray, most_gap: float, least_size: float) -> None:
-    box = Box.around(complete)
-    if not (len(cloud) and box.size > 0):
+    whole = Sized("complete shape", complete, Box.around(complete).size)
+    if not (len(cloud) and whole.size > 0):
         return  # `Split.sample` names an empty cloud.
-    probes = cloud[np.linspace(0, len(cloud) - 1, _PROBES).astype(int)]
-    queries, points = (torch.from_numpy(box.enter(rows)).float()[None] for rows in (probes, complete))
-    gap, size = knn(queries, points, 1)[0].median().item(), Box.around(cloud).size / box.size
-    if not (gap <= most_gap and size >= least_size):
-        raise ValueError(
-            f"the {kind} is {size:.3g} times the size of its complete shape, and lies {gap:.3g} of that "
-            "shape's size away from it; they must share one frame and unit"
-        )
+    if fault := frame_fault(Sized(kind, cloud, Box.around(cloud).size), whole, "size", most_gap, least_size):
+        raise ValueError(fault)

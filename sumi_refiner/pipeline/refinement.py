@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sumi_refiner import ops
 from sumi_refiner._modes import eval_mode
+from sumi_refiner.geometry.agreement import Sized, frame_fault
 from sumi_refiner.geometry.surface import as_coordinates, measured_rows
 from sumi_refiner.io import as_points
 from sumi_refiner.refiner import SUMIRefiner
@@ -60,8 +60,7 @@ def refine(
         warnings.warn(f"cloud {index} of the batch is returned unchanged: {fault}", stacklevel=2)
 
     results = list(predictions)
-    # Setting every module's mode, and then setting it back, would take a fiftieth of the time.
-    with eval_mode(refiner) if any(module.training for module in refiner.modules()) else torch.no_grad():
+    with eval_mode(refiner):
         for group in _groups(
             [index for index in range(len(pairs)) if index not in faults], predictions, device
         ):
@@ -118,7 +117,7 @@ def _bundled(device: torch.device) -> SUMIRefiner:
 
 def _fault(prediction: Tensor, scan: Tensor) -> str | None:
     """Why an (N, 3) prediction and its (P, 3) scan cannot be refined, if they cannot."""
-    samples, radii = [], []
+    samples = {}
     for name, cloud, fewest in (
         ("prediction", prediction, FEWEST_PREDICTED),
         ("scan", scan, FEWEST_MEASURED),
@@ -136,15 +135,8 @@ def _fault(prediction: Tensor, scan: Tensor) -> str | None:
         _, breadth, length = np.linalg.eigvalsh(np.cov(centred.compress(distances <= 4 * radius, axis=1)))
         if not breadth > 1e-10 * length:
             return f"the {name} is degenerate: its points {'lie on one line' if radius > 0 else 'coincide'}"
-        samples.append(torch.from_numpy(sample)[None])
-        radii.append(radius)
-    gap = ops.nearest(samples[1], samples[0])[0].median().item()
-    if gap > _FARTHEST_SCAN * radii[0] or radii[1] < _SMALLEST_SCAN * radii[0]:
-        return (
-            f"the scan and the prediction are in different frames or units: their radii are {radii[1]:.3g} "
-            f"and {radii[0]:.3g}, and the scan lies {gap:.3g} from the prediction"
-        )
-    return None
+        samples[name] = Sized(name, sample, radius)
+    return frame_fault(samples["scan"], samples["prediction"], "radius", _FARTHEST_SCAN, _SMALLEST_SCAN)
 
 
 def _groups(indices: list[int], predictions: list[Tensor], device: torch.device) -> list[list[int]]:

@@ -61,7 +61,7 @@ def test_a_scan_in_another_unit_or_place_is_refused(tmp_path, centre, move):
     write_points(tmp_path / "partial" / "box.npy", scan)
     open_data(tmp_path).split("all")[0]
     write_points(tmp_path / "partial" / "box.npy", move(scan))
-    with pytest.raises(ValueError, match=r"sample box .*one frame and unit"):
+    with pytest.raises(ValueError, match=r"sample box .*different frames or units"):
         open_data(tmp_path).split("all")[0]
 
 
@@ -69,7 +69,7 @@ def test_pairs_in_pcns_layout_must_share_a_unit_too(tmp_path):
     test = open_data(LAYOUTS["pcn"](tmp_path)).test
     file = tmp_path / "test" / "partial" / f"{test.labels[0].name}.pcd"
     write_pcd(file, read_points(file) / 1000, "binary")
-    with pytest.raises(ValueError, match="one frame and unit"):
+    with pytest.raises(ValueError, match="different frames or units"):
         test[0]
 
 

@@ -88,7 +88,7 @@ def test_pairs_are_moved_together_in_double_precision_and_padding_stays_padding(
 def test_a_pair_in_two_frames_or_without_its_other_half_is_named(tmp_path):
     file = write_pairs(tmp_path) / "partial" / "part1" / "left.ply"
     write_points(file, read_points(file) * 1000)
-    with pytest.raises(ValueError, match=r"part1/left.*one frame and unit"):
+    with pytest.raises(ValueError, match=r"part1/left.*different frames or units"):
         open_data(tmp_path).split("all")[2]
     write_points(tmp_path / "complete" / "alone.npy", np.eye(3))
     with pytest.raises(ValueError, match=r"no scan of: alone\.npy"):

@@ -80,7 +80,7 @@ def test_the_folders_of_pointrs_runner_are_read_and_drawn(kitti, tmp_path):
     picture = draw({"theirs": tmp_path}, kitti, samples=["car_12"])
     assert [axis.get_title() for axis in picture.axes] == ["Input", "theirs"]
     np.save(folder / "pred.npy", read_points(kitti / "cars" / f"{label.name}.pcd"))
-    with pytest.raises(ValueError, match="one frame and unit"):
+    with pytest.raises(ValueError, match="different frames or units"):
         evaluate_predictions(tmp_path, kitti)
 
 

@@ -138,7 +138,7 @@ def test_a_prediction_in_another_frame_is_refused(tmp_path, move):
     pairs = write_pairs(tmp_path / "pairs")
     file = shutil.copytree(pairs / "partial", tmp_path / "saved") / "part1" / "left.ply"
     write_points(file, move(read_points(file)))
-    with pytest.raises(ValueError, match=r"part1/left.*the prediction is .*one frame and unit"):
+    with pytest.raises(ValueError, match=r"part1/left.*the prediction has .*different frames or units"):
         evaluate_predictions(tmp_path / "saved", pairs)
     with pytest.raises(ValueError, match="scan_points does not apply"):
         evaluate_predictions(pairs / "partial", pairs, scan_points=64)
