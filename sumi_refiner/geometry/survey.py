@@ -122,7 +122,7 @@ def survey(prediction: Tensor, partial: Tensor, partial_lengths: Tensor | None) 
 
     in_scan, in_prediction, own_nodes, measured_nodes, around_nodes, around_scan, closest, neighbours = (
         knn_together(
-            Search(predicted.points, whole_scan.points, 1),
+            Search(predicted.points, whole_scan.points, 1, reach=2 * COINCIDENT),
             Search(scan.points, predicted.points, 1),
             Search(predicted.points, even, 1),
             Search(scan.points, first_measured, 1),

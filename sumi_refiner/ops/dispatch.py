@@ -1,13 +1,13 @@
 """The index searches as torch operators, which choose a back end when they run.
 
-A back end is a module that finds int64 indices and nothing else; `torch_backend` is their specification.
+A back end is a module that finds int64 indices; `torch_backend` is their specification.
 To `torch.compile` each search is one opaque node with a known output shape.
 """
 
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner.ops.clouds import Batch
+from sumi_refiner.ops.fusion import are_ordinary
 from sumi_refiner.ops.matching import match
 
 BACKENDS = ("torch", "numba", "triton", "pytorch3d")
@@ -164,10 +165,35 @@ _define(
 )
 
 
-def find_knn(queries: Batch, points: Batch, k: int, backend: str | None) -> Tensor:
-    """Return the (B, N, k) rows of `points` that are nearest to each query."""
+def find_directly(
+    searches: Sequence[tuple[Batch, Batch, int, float]], backend: str | None, measure: bool = False
+) -> Sequence[tuple[Tensor | None, Tensor]] | None:
+    """`numba_backend.sharing.run_searches`, or None unless that back end is due and nothing is tracing."""
+    clouds = [cloud.points for search in searches for cloud in search[:2]]
+    if torch.compiler.is_compiling() or backend not in (None, "numba") or not are_ordinary(clouds):
+        return None
+    if torch._C._len_torch_dispatch_stack():  # A mode, such as `make_fx`'s, sees only operators.
+        return None
+    if not all(cloud.is_cpu and cloud.dtype == clouds[0].dtype for cloud in clouds):
+        return None
+    from sumi_refiner.ops.numba_backend.sharing import Job, run_searches
+
+    jobs = [
+        Job(_prepared(*queries), _prepared(*points), _checked_k(k), reach)
+        for queries, points, k, reach in searches
+    ]
+    return run_searches(jobs, measure)
+
+
+def _checked_k(k: int) -> int:
     if k < 1:
         raise ValueError(f"k must be at least 1, got {k}")
+    return k
+
+
+def find_knn(queries: Batch, points: Batch, k: int, backend: str | None) -> Tensor:
+    """Return the (B, N, k) rows of `points` that are nearest to each query."""
+    _checked_k(k)
     return torch.ops.sumi_refiner.knn.default(
         queries.points.detach(), queries.lengths, points.points.detach(), points.lengths, k, backend
     )

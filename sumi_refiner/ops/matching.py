@@ -4,6 +4,7 @@ This is Bertsekas's auction with epsilon scaling. The goods are sold again and a
 until the lower bound that the prices give is near enough to the cost of the matching.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sumi_refiner.ops.clouds import Batch
+from sumi_refiner.ops.team import run_jobs
 from sumi_refiner.ops.torch_auction import DenseAuction
 
 TOLERANCE = 0.01
@@ -41,10 +43,10 @@ def match(first: Batch, second: Batch, backend: str | None) -> tuple[Tensor, Ten
     if backend == "torch":
         found = [_paired_rows(*pair, DenseAuction) for pair in pairs]
     else:
-        from sumi_refiner.ops.numba_backend import in_threads
         from sumi_refiner.ops.numba_backend.auction import TreeAuction
 
-        found = in_threads(_paired_rows, [(*pair, TreeAuction) for pair in pairs], torch.get_num_threads())
+        jobs = [functools.partial(_paired_rows, *pair, TreeAuction) for pair in pairs]
+        found = run_jobs(jobs, torch.get_num_threads())
     shape = (len(pairs), max(first.points.shape[1], second.points.shape[1]))
     ours, theirs = (torch.zeros(shape, dtype=torch.int64, device=device) for _ in range(2))
     for cloud, (rows, partners) in enumerate(found):

@@ -1,10 +1,12 @@
 """Nearest neighbours: a back end picks the pairs, and their distances are computed here."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from sumi_refiner.ops.clouds import AnyClouds, Batch, checked_pair, gather_columns, real_rows
-from sumi_refiner.ops.dispatch import find_knn, find_nearest_both_ways
+from sumi_refiner.ops.dispatch import find_directly, find_knn, find_nearest_both_ways
 
 
 def nearest(
@@ -46,8 +48,11 @@ def knn(
         index wins a tie. Distances to a cloud that is empty or has a non-finite coordinate are NaN.
     """
     source, searched = checked_pair(("queries", "points"), (queries, points), (query_lengths, point_lengths))
-    indices = find_knn(source, searched, k, backend)
-    return pair_distances(source, searched, indices) + _nan_if_unusable(searched), indices
+    found = find_directly([(source, searched, k, math.inf)], backend, _needs_no_gradient(source, searched))
+    distances, indices = (None, find_knn(source, searched, k, backend)) if found is None else found[0]
+    if distances is None:
+        distances = pair_distances(source, searched, indices) + _nan_if_unusable(searched)
+    return distances, indices
 
 
 def knn_indices(
@@ -66,8 +71,15 @@ def knn_indices(
 
 def distances_both_ways(first: Batch, second: Batch, backend: str | None) -> tuple[Tensor, Tensor]:
     """Return the (B, N) distances from `first` to `second` and the (B, M) ones back, with 0 for padding."""
-    there, back = find_nearest_both_ways(first, second, backend)
-    return pair_distances(first, second, there).squeeze(2), pair_distances(second, first, back).squeeze(2)
+    searches = [(first, second, 1, math.inf), (second, first, 1, math.inf)]
+    found = find_directly(searches, backend, _needs_no_gradient(first, second))
+    if found is None:
+        found = [(None, indices) for indices in find_nearest_both_ways(first, second, backend)]
+    there, back = (
+        (pair_distances(*search[:2], indices) if distances is None else distances).squeeze(2)
+        for search, (distances, indices) in zip(searches, found, strict=True)
+    )
+    return there, back
 
 
 def pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
@@ -84,6 +96,11 @@ def pair_distances(queries: Batch, points: Batch, indices: Tensor) -> Tensor:
     squared = (offsets * offsets).sum(1)
     zero = squared == 0  # where the root's gradient would be infinite
     return squared.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def _needs_no_gradient(*clouds: Batch) -> bool:
+    """Whether the distances that a search has measured will do, so that none need be computed again."""
+    return not (torch.is_grad_enabled() and any(cloud.points.requires_grad for cloud in clouds))
 
 
 def _nan_if_unusable(cloud: Batch) -> Tensor:

@@ -142,7 +142,7 @@ def test_searches_together_equal_each_alone(two_threads):
         torch.tensor([3000, 4]),
     )
     searches = Search(one, one, 9, lengths), Search(one, other, 1), Search(other, one, 3)
-    for (*given, lengths), found in zip(searches, knn_together(*searches), strict=True):
+    for (*given, lengths, _), found in zip(searches, knn_together(*searches), strict=True):
         assert torch.equal(found, ops.knn_indices(*given, point_lengths=lengths))
 
 

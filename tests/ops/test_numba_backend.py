@@ -8,18 +8,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial import KDTree
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from sumi_refiner import metrics, ops
-from sumi_refiner.ops import numba_backend
+from sumi_refiner.ops.numba_backend import sharing
 from sumi_refiner.ops.numba_backend.compiling import kernel
 from sumi_refiner.ops.numba_backend.curve import curve_order
+from sumi_refiner.ops.searches import Search, knn_together
 from tests.ops.cases import KINDS, check_chamfer, check_knn, check_sampling, clouds
 
 
 @pytest.fixture
 def four_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    monkeypatch.setattr(numba_backend, "POINTS_PER_THREAD", 1)
+    monkeypatch.setattr(sharing, "POINTS_PER_THREAD", 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,6 +58,41 @@ def test_a_cloud_searched_for_itself(kind, lengths):
         ops.knn_indices(points, points, 9, point_lengths=lengths, backend=name) for name in ("numba", "torch")
     )
     assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("size", [3, 300])
+def test_the_distances_that_a_search_measures_are_those_of_the_reference(four_threads, kind, size):
+    queries, points, query_lengths, lengths = clouds(kind, 200, size)
+    for k in (1, 9):
+        found, expected = (
+            ops.knn(queries, points, k, query_lengths=query_lengths, point_lengths=lengths, backend=name)
+            for name in ("numba", "torch")
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("k", [1, 4])
+def test_a_search_is_exact_within_its_reach(k):
+    queries, points, *_ = clouds("scattered", 500, 900)
+    distances, expected = ops.knn(queries, points, k, backend="torch")
+    (found,), near = knn_together(Search(queries, points, k, reach=0.06)), distances < 0.0599
+    assert near.any() and not near.all()
+    assert torch.equal(found[near], expected[near]) and found.min() >= 0 and found.max() < 900
+
+
+def test_a_trace_of_real_tensors_records_the_search():
+    traced = make_fx(lambda one, other: ops.knn(one, other, 3))(*clouds("scattered", 20, 50)[:2])
+    others = clouds("scattered", 20, 50, seed=1)[:2]
+    torch.testing.assert_close(traced(*others), ops.knn(*others, 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_distances_keep_their_forward_derivative():
+    query, point = torch.tensor([[[3.0, 4, 0]]]), torch.zeros(1, 1, 3)
+    with forward_ad.dual_level():
+        distance, _ = ops.nearest(forward_ad.make_dual(query, query), point)
+        assert forward_ad.unpack_dual(distance).tangent.item() == pytest.approx(5)
 
 
 def test_ties_at_distance_zero_survive_flushing_subnormal_numbers():

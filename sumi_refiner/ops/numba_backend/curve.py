@@ -9,9 +9,11 @@ MOST_BITS = 8  # Of a cell's position on each axis.
 CROWDED = 2 * WIDTH  # A cell with more points than this gets a finer grid of its own.
 
 
+@helper
 def curve_order(points: np.ndarray) -> np.ndarray:
     """Return the int32 rows of the finite (N, 3) `points` in curve order; equal points keep their order."""
-    rows, keys, spare_rows, spare_keys = np.empty((4, len(points) + WIDTH), np.int32)
+    lists = np.empty((4, len(points) + WIDTH), np.int32)
+    rows, keys, spare_rows, spare_keys = lists[0], lists[1], lists[2], lists[3]
     counts = np.empty((2, 1 << (3 * MOST_BITS // 2)), np.int32)
     runs = np.empty((len(points) // CROWDED + 1, 2), np.int64)
     return rows[: _sort_rows(points, rows, keys, spare_rows, spare_keys, counts, runs)]

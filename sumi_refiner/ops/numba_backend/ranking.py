@@ -34,6 +34,7 @@ _INTEGERS = ir.VectorType(ir.IntType(32), WIDTH)
 Key = list[ir.Value]  # One packed vector, or the distances and the rows.
 
 
+@helper
 def list_slots(k: int) -> int:
     """Return how many slots a list of k keys takes. Those before the last k hold the lowest possible key."""
     return k if k > BLOCK and k % BLOCK <= MOST_SINGLES else k + -k % BLOCK

@@ -6,7 +6,7 @@ hold a better neighbour for any of them.
 
 import numpy as np
 
-from sumi_refiner.ops.numba_backend.compiling import helper, kernel
+from sumi_refiner.ops.numba_backend.compiling import helper, inlined
 from sumi_refiner.ops.numba_backend.lanes import (
     WIDTH,
     Lanes,
@@ -31,51 +31,46 @@ MOST_LEVELS = 8  # Of inner nodes, in a tree of int32 rows.
 QUEUE_SIZE = 2 * WIDTH  # Candidates wait in a ring until they fill a block. It has room for a leaf more.
 
 
-def search(queries: Tree, tree: Tree, indices: np.ndarray, part: int = 0, parts: int = 1) -> None:
-    """Write the neighbours of the queries in one of `parts` shares into their rows of (N, k) `indices`."""
-    share = slice(len(queries.rows) * part // parts, len(queries.rows) * (part + 1) // parts)
-    k = indices.shape[1]
-    floats = _aligned(MOST_LEVELS + WIDTH + 2 * (list_slots(k) + QUEUE_SIZE), tree.points.dtype)
-    gaps, scratch, keys = floats[:MOST_LEVELS], floats[MOST_LEVELS:][:WIDTH], floats[MOST_LEVELS + WIDTH :]
-    turns, found = np.empty((MOST_LEVELS, WIDTH), np.int32), np.empty((k, WIDTH), np.int32)
-    keys = keys.reshape(-1, 2, WIDTH)
-    _search(queries.points[share], queries.rows[share], *tree, indices, gaps, turns, keys, found, scratch)
+def workspace_size(k: int) -> int:
+    """Return how many numbers of the points' dtype `search` needs."""
+    return WIDTH * (2 * MOST_LEVELS + WIDTH + 2 * k + 2 * (list_slots(k) + QUEUE_SIZE))
 
 
-def _aligned(blocks: int, dtype: np.dtype) -> np.ndarray:
-    """Return (blocks, 16) that starts on a cache line: a vector that straddles two is slow to write."""
-    spare = np.empty((blocks + 1) * WIDTH, dtype)
-    return spare[-spare.ctypes.data % 64 // spare.itemsize :][: blocks * WIDTH].reshape(blocks, WIDTH)
-
-
-@kernel
-def _search(
-    query_points: np.ndarray,
-    query_rows: np.ndarray,
-    points: np.ndarray,
-    rows: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    lowest_rows: np.ndarray,
+@inlined
+def search(
+    asking: Tree,
+    packets: tuple[int, int],
+    tree: Tree,
+    reach: float,
+    squares: np.ndarray,
     indices: np.ndarray,
-    gaps: np.ndarray,
-    turns: np.ndarray,
-    keys: np.ndarray,
-    found: np.ndarray,
-    scratch: np.ndarray,
+    floats: np.ndarray,
+    integers: np.ndarray,
 ) -> None:
-    """For the children of each node on the way down, `gaps` holds the squared distances from the queries' box
+    """Write the neighbours of a range of leaves into their rows of (N, k) `indices` and, if any, `squares`.
+
+    `floats` and `integers` are (blocks, 16) views of one workspace, which starts on a cache line.
+    For the children of each node on the way down, `gaps` holds the squared distances from the queries' box
     and `turns` the order of visiting, or NO_ROW for no visit. `keys` holds the lists and then the queue.
     """
-    k, inner, slots = len(found), len(low), len(keys) - QUEUE_SIZE
+    (points, rows, low, high, lowest_rows), k = tree, indices.shape[1]
+    turns, found = integers, integers[MOST_LEVELS:]
+    gaps = floats[MOST_LEVELS + k :]
+    scratch, found_squares, keys = (
+        gaps[MOST_LEVELS:],
+        gaps[MOST_LEVELS + WIDTH :],
+        gaps[MOST_LEVELS + WIDTH + k :],
+    )
+    inner, slots = len(low), list_slots(k)
     infinite, none = spread(keys.dtype.type(np.inf)), spread(NO_ROW)
-    for packet in range(len(query_points)):
-        queries = x, y, z = load_points(query_points, packet)
+    for packet in range(packets[0], packets[1]):
+        queries = x, y, z = load_points(asking.points, packet)
         packet_low = spread(smallest(x)), spread(smallest(y)), spread(smallest(z))
         packet_high = spread(largest(x)), spread(largest(y)), spread(largest(z))
         middle = _doubled_middle(packet_low, packet_high)
         # What a point has to beat: each query's k-th best so far, as a squared distance and a row.
-        limit, limit_rows, widest_limit = infinite, none, infinite
+        limit = widest_limit = spread(reach * reach)
+        limit_rows = none
         if k > 1:
             clear(keys, slots, k)
 
@@ -118,10 +113,10 @@ def _search(
                 rest = as_bits(near & (load(rows, leaf) < NO_ROW))
                 while rest:
                     lane, rest = first_lane(rest), rest & rest - 1
-                    distances = squared_distance(queries, load_one_point(points, leaf, lane))
+                    squared = squared_distance(queries, load_one_point(points, leaf, lane))
                     # Always written, and overwritten unless a query wants it: no branch could predict that.
-                    store_key(keys, _in_queue(slots, queued), distances, load_one(rows, leaf, lane))
-                    queued += as_bits(distances <= limit) != 0
+                    store_key(keys, _in_queue(slots, queued), squared, load_one(rows, leaf, lane))
+                    queued += as_bits(squared <= limit) != 0
                 while queued - taken >= BLOCK:
                     take_in(keys, slots, _in_queue(slots, taken))
                     taken += BLOCK
@@ -132,16 +127,20 @@ def _search(
             for place in range(queued, taken + BLOCK):
                 store_key(keys, _in_queue(slots, place), infinite, none)
             take_in(keys, slots, _in_queue(slots, taken))
-        farthest = spread(np.int32(0))
+        farthest, farthest_rows = infinite, spread(np.int32(0))
         for rank in range(k):
-            ranked = limit_rows if k == 1 else load_key(keys, slots - k + rank)[1]
-            farthest = where(ranked == NO_ROW, farthest, ranked)
-            store(found, rank, farthest)
+            squared, ranked = (limit, limit_rows) if k == 1 else load_key(keys, slots - k + rank)
+            farthest = where(ranked == NO_ROW, farthest, squared)
+            farthest_rows = where(ranked == NO_ROW, farthest_rows, ranked)
+            store(found_squares, rank, farthest)
+            store(found, rank, farthest_rows)
         for lane in range(WIDTH):
-            query = np.uint32(query_rows[packet, lane])
+            query = np.uint32(asking.rows[packet, lane])
             if query != NO_ROW:
                 for rank in range(k):
                     indices[query, rank] = found[rank, lane]
+                for rank in range(k if len(squares) else 0):
+                    squares[query, rank] = found_squares[rank, lane]
 
 
 @helper

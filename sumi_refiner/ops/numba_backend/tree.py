@@ -14,6 +14,8 @@ from sumi_refiner.ops.numba_backend.lanes import (
     load_points,
     maximum,
     smallest,
+    spread,
+    store,
 )
 
 NO_ROW = np.int32(np.iinfo(np.int32).max)
@@ -36,31 +38,26 @@ class Tree(NamedTuple):
 def build_tree(points: np.ndarray) -> Tree:
     """Build the tree of the finite rows of (N, 3) `points`."""
     order = curve_order(points)
-    leaves = -(-len(order) // WIDTH)
-    inner, level = 1, WIDTH
-    while level < leaves:
-        inner, level = inner + level, level * WIDTH
-    tree = Tree(
-        np.empty((leaves, 3, WIDTH), points.dtype),
-        np.empty((leaves, WIDTH), np.int32),
-        np.full((inner, 3, WIDTH), np.inf, points.dtype),
-        np.full((inner, 3, WIDTH), -np.inf, points.dtype),
-        np.full((inner, WIDTH), NO_ROW),
-    )
-    _fill_tree(points, order, *tree)
+    leaves, inner = tree_size(len(order))
+    low, high = np.empty((2, inner, 3, WIDTH), points.dtype)
+    rows, lowest_rows = np.empty((leaves, WIDTH), np.int32), np.empty((inner, WIDTH), np.int32)
+    tree = Tree(np.empty((leaves, 3, WIDTH), points.dtype), rows, low, high, lowest_rows)
+    fill_tree(points, order, tree)
     return tree
 
 
+@helper
+def tree_size(points: int) -> tuple[int, int]:
+    """Return how many leaves and inner nodes hold this many points."""
+    leaves, inner, level = -(-points // WIDTH), 1, WIDTH
+    while level < leaves:
+        inner, level = inner + level, level * WIDTH
+    return leaves, inner
+
+
 @kernel
-def _fill_tree(
-    cloud: np.ndarray,
-    order: np.ndarray,
-    points: np.ndarray,
-    rows: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    lowest_rows: np.ndarray,
-) -> None:
+def fill_tree(cloud: np.ndarray, order: np.ndarray, tree: Tree) -> None:
+    points, rows, low, high, lowest_rows = tree
     for leaf in range(len(points)):
         for lane in range(WIDTH):
             real = leaf * WIDTH + lane < len(order)
@@ -69,7 +66,12 @@ def _fill_tree(
             for axis in range(3):
                 points[leaf, axis, lane] = cloud[row, axis]
 
-    inner = len(low)
+    inner, infinity = len(low), low.dtype.type(np.inf)
+    for node in range(inner):
+        store(lowest_rows, node, spread(NO_ROW))
+        for block in range(3 * node, 3 * node + 3):
+            store(low, block, spread(infinity))
+            store(high, block, spread(-infinity))
     for node in range(inner + len(points) - 1, 0, -1):
         if node < inner:
             lows, highs, under = load_points(low, node), load_points(high, node), load(lowest_rows, node)
