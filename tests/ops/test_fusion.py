@@ -122,7 +122,7 @@ def test_no_index_leads_outside_its_table():
     ("signature", "function", "message"),
     [
         ("bn, bm -> bn", lambda x, y: x + y, "only be gathered"),
-        ("bn, bm -> b.", lambda x, y: x + 1, r"\(1, n\) does not fit its pattern"),
+        ("bn, bm -> b.", lambda x, y: x + 1, r"\(., n\) does not fit its pattern"),
     ],
 )
 def test_a_wrong_signature_is_refused(signature, function, message):

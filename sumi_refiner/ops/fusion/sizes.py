@@ -85,7 +85,7 @@ def check_operation(name: str, function: Any, shape: Sequence[int], args: Any, k
     given = defaults | dict(zip(names, args, strict=False)) | kwargs
     if name == "slice" and not given["start"] and given["step"] == 1 and (given["end"] or 0) >= 2**62:
         return  # x[:]
-    for key in given.keys() & {"dim", "dims", "dim1", "dim2"}:
+    for key in given.keys() & {"dim", "dims"}:
         for dim in [given[key]] if isinstance(given[key], int) else given[key] or range(len(shape)):
             if named := letters(shape[dim]):
                 raise MixingError(f"`{name}`", named[0])

@@ -354,7 +354,7 @@ _REARRANGING = {
         "transpose",
         "t",
     ),
-    *("diagonal", "slice", "select", "split", "split_with_sizes", "unbind", *_COPYING),
+    *("slice", "select", "split", "split_with_sizes", "unbind", *_COPYING),
 }
 _RULES: dict[str, Callable[..., Any]] = {
     "cat": _joined,
