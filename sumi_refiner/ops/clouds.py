@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from sumi_refiner.ops.fusion.tracing import Symbols
+
 
 class Pointclouds(Protocol):
     """The part of `pytorch3d.structures.Pointclouds` that is read here."""
@@ -44,6 +46,10 @@ def gather_rows(values: Tensor, indices: Tensor) -> Tensor:
             f"got {tuple(values.shape)} and {tuple(indices.shape)}"
         )
     batch, rows, channels = values.shape
+    if isinstance(values, Symbols):  # A kernel has one cloud at a time.
+        return values.gather(1, indices.reshape(batch, -1, 1).expand(-1, -1, channels)).view(
+            *indices.shape, channels
+        )
     if batch > 1:
         first_rows = torch.arange(0, batch * rows, rows, device=indices.device)
         flat = indices + first_rows.view(batch, *[1] * (indices.ndim - 1))

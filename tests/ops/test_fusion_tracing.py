@@ -40,7 +40,7 @@ def assert_as_plain(signature, function, *given):
         ("`cat`", lambda x: torch.cat([x, x], 1)),
         ("`repeat`", lambda x: x.repeat(1, 2, 1)),
         ("`gather`", lambda x: x.gather(1, (x > 0).long())),
-        ("`index_select`", lambda x: ops.gather_rows(x, (x[..., 0] > 0).long())),
+        ("`gather`", lambda x: ops.gather_rows(x, (x[..., 0] > 0).long())),
         ("a search", lambda x: x + ops.knn_indices(x + 1, x, 1)),
         ("a view of .*", lambda x: x.view(len(x), 3, -1).mT),
         ("pairing .*", lambda x: average(x[:, None] - x[:, :, None], 1)[:, 0]),
@@ -56,6 +56,8 @@ def test_plain_work_along_the_points_is_refused_by_name(cause, function):
 @pytest.mark.parametrize(
     ("signature", "function", "message"),
     [
+        ("bn. -> bn.", lambda x: x - x.mean(0), "`mean` along axis b"),
+        ("bn. -> n.", lambda x: x[0], "`select` along axis b"),
         ("bs. -> bs.", lambda x: x.softmax(1), "`softmax` along axis s"),
         ("bm. -> b.", lambda x: x[:, 0], "`select` along axis m"),
         ("bn. -> bn.", lambda x: x / x.shape[1], "size of axis n: use `row_count`"),

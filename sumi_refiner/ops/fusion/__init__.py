@@ -67,7 +67,7 @@ def fused(signature: str) -> Callable[[Function], Function]:
         . and *   an axis, and any number of axes, for whose sizes the kernel is compiled
 
     Along a lettered axis, the function must go through `axes.py` to reduce, count or number. A plain `sum`,
-    slice or the like along s, n or m raises a ValueError when the kernel is compiled. An argument may be
+    slice or the like along one raises a ValueError when the kernel is compiled. An argument may be
     None. Keyword arguments and outside tensors are compiled in, so pass tensors by position.
 
     It runs as it is written for float64 and half types, under `torch.compile` and export, on other devices,

@@ -81,7 +81,7 @@ def row_of_greatest(values: Tensor, dim: int) -> Tensor:
 def _letter(name: str, values: Tensor, dim: int, allowed: str) -> str:
     """The letter of axis `dim`, which the helper called `name` needs to be one of those `allowed`."""
     for letter in allowed:
-        if values.shape[dim] == STAND_INS.get(letter, 1):
+        if values.shape[dim] == STAND_INS[letter]:
             return letter
     raise ValueError(
         f"`{name}` needs axis {' or '.join(allowed)}, which is not at dim {dim} of {described(values.shape)}"

@@ -4,6 +4,7 @@ import array
 import functools
 import hashlib
 import math
+import pickle
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -77,7 +78,8 @@ def _compiled(program: Program) -> Any:
     signature = numba.void(numba.types.voidptr)
     try:
         return numba.cfunc(signature, cache=True)(entry)
-    except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        # No cache folder can be written, or its files are another user's or cut short.
         return numba.cfunc(signature)(entry)
 
 

@@ -97,8 +97,6 @@ def write_program(
     layouts = list(arguments)
     for result, pattern in zip(results, result_patterns, strict=True):
         axes = spelt_out(pattern, result.ndim)
-        if any(axis != FIXED and size > 1 for axis, size in zip(axes, result.shape, strict=True)):
-            raise ValueError(f"a result of shape {tuple(result.shape)} for one point is not {pattern!r}")
         # Any size above 1 shows which strides do not depend on the lettered axes.
         shape = [size if axis == FIXED else 2 for axis, size in zip(axes, result.shape, strict=True)]
         layouts.append(Layout.of(result.dtype, axes, shape, contiguous_strides(shape)))
@@ -153,8 +151,6 @@ class _Addressed:
         for each in self._traced.in_order([number], self._copies):
             self._copies[each] = self._copy(each)
         value = self._copies[number]
-        if graph.varies[value] and "n" not in layout.axes:
-            raise ValueError("a result that differs from point to point needs an n in its pattern")
         rows = [graph.axis(axis) for axis in layout.axes if axis != FIXED]
         return graph.add(
             "store",
@@ -170,7 +166,7 @@ class _Addressed:
         if (operation, detail) == ("axis", "m"):
             raise ValueError("a table can only be gathered from or searched")
         if operation == "size":
-            return self._table_rows[detail] or graph.add("given", dtype, detail=GRID.index("n"))
+            return self._table_rows[detail]
         if operation == "read":
             return graph.add(
                 "load",

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-# b has none: `gather_rows` adds offsets for a batch of several clouds, and those cannot be traced.
-STAND_INS = {"s": 179, "n": 7919, "m": 7877}
+STAND_INS = {"b": 173, "s": 179, "n": 7919, "m": 7877}
 
 _ADVICE = {
     "n": "sees one point at a time: use `total`, `average`, `greatest`, `row_of_greatest`, `within`, "
