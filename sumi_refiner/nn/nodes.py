@@ -158,8 +158,9 @@ def _told(pairs: Tensor, own: Tensor, other: Tensor, opposite: Tensor) -> Tensor
 @fused("bs.n, bs.. -> bs.n")
 def _own_and_mirrored(seen: Tensor, trust: Tensor) -> Tensor:
     """(B, NODES, 2, C): the first of (B, NODES, V, C) views, and the others' mean by their `trust`."""
-    mirrored = (trust[:, :, 1:].softmax(dim=2) * seen[:, :, 1:]).sum(dim=2)
-    return torch.stack([seen[:, :, 0], mirrored.to(seen.dtype)], dim=2)
+    own, others = seen.split([1, VIEWS - 1], dim=2)  # The gradient of each slice would be as large as `seen`.
+    mirrored = (trust[:, :, 1:].softmax(dim=2) * others).sum(dim=2, keepdim=True)
+    return torch.cat([own, mirrored.to(seen.dtype)], dim=2)
 
 
 def _surroundings(survey: Survey) -> Surroundings:

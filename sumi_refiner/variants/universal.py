@@ -16,7 +16,7 @@ A cloud that lies on its scan and is not expected to gain is returned as it came
 Training unrolls the loop. Drawing is not differentiable, so w learns from what each drawn point is worth.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ from sumi_refiner.nn.host_features import HostFeatures
 from sumi_refiner.nn.nodes import NodeNetwork, Verdict
 from sumi_refiner.nn.points import PointNetwork
 from sumi_refiner.ops.clouds import Batch, gather_columns, real_rows
-from sumi_refiner.ops.fusion import fused, row_count, row_numbers
+from sumi_refiner.ops.fusion import fused, row_count, row_numbers, total, within
 from sumi_refiner.schedulers import SEVERITIES, Scheduler, slight_noise_scheduler
 from sumi_refiner.variants.base import Inputs, Sizes, Variant
 
@@ -161,16 +161,25 @@ class Universal(Variant[State]):
         return sampler.reverse(self.step, state, state.x_0, severity=state.severity)
 
     def points(self, state: State) -> Tensor:
-        frame, (before, rows, _), drawn = state.survey.frame, state.survey.prediction, state.drawn
-        moves = (state.placed(state.x_0).mT - before).where((drawn.moving | drawn.replaced)[..., None], 0)
-        # Moves are added to the caller's own numbers, so that a point which stays does so exactly.
-        own = ops.gather_rows(state.prediction, rows)
-        own = own.where(~drawn.replaced[..., None], own.detach())
-        result = own + transform(moves.to(own.dtype), frame.axes.mT) * frame.scale  # type: ignore[union-attr]
-        measured = ops.gather_rows(state.partial, drawn.measured.clamp(min=0)).to(own.dtype)
-        result = result.where(drawn.measured[..., None] < 0, measured)
-        result = torch.zeros_like(result).scatter(1, rows[..., None].expand_as(result), result)
-        return result if self.training else result.where(_may_gain(state)[:, None, None], state.prediction)
+        known, drawn = state.survey, state.drawn
+        before, rows, _ = known.prediction
+        result = _in_callers_frame(
+            state.placed(state.x_0),
+            before,
+            rows,
+            drawn.moving,
+            drawn.replaced,
+            drawn.measured,
+            state.prediction,
+            state.partial,
+            known.frame.axes,
+            known.frame.scale,
+        )
+        result = torch.zeros_like(result).scatter_(1, rows[..., None].expand_as(result), result)
+        if self.training:
+            return result
+        may_gain = _may_gain(known.scan_gaps, known.scan.lengths, known.spacing, state.sure_gain.detach())
+        return result.where(may_gain[:, None, None], state.prediction)
 
     def _draw(self, known: Survey, verdict: Verdict) -> Drawn:
         """Choose N of the points of the prediction and the scan in every view, and make their first move."""
@@ -307,11 +316,32 @@ def _context(by_pair: Tensor, by_origin: Tensor, node: Tensor, mirror: Tensor, o
     return ops.gather_rows(by_pair, node * VIEWS + mirror) + of_origin
 
 
-def _may_gain(state: State) -> Tensor:
+@fused("b.n, bn., bn, bn, bn, bn, bm., bm., b.., b.. -> bn.")
+def _in_callers_frame(
+    after: Tensor,
+    before: Tensor,
+    rows: Tensor,
+    moving: Tensor,
+    replaced: Tensor,
+    measured: Tensor,
+    prediction: Tensor,
+    partial: Tensor,
+    axes: Any,
+    scale: Tensor,
+) -> Tensor:
+    """Moves are added to the caller's own numbers, so that a point which stays does so exactly."""
+    moves = (after.mT - before).where((moving | replaced)[..., None], 0)
+    own = ops.gather_rows(prediction, rows)
+    own = own.where(~replaced[..., None], own.detach())
+    moved = own + transform(moves.to(own.dtype), axes.mT) * scale
+    return moved.where(measured[..., None] < 0, ops.gather_rows(partial, measured.clamp(min=0)).to(own.dtype))
+
+
+@fused("bn, b, b, b -> b")
+def _may_gain(scan_gaps: Tensor, lengths: Tensor, spacing: Tensor, sure_gain: Tensor) -> Tensor:
     """(B,) false for the clouds to leave alone. One that misses its scan is wrong, however right it looks."""
-    gaps, lengths = state.survey.scan_gaps, state.survey.scan.lengths
-    gap = gaps.where(real_rows(gaps, lengths), 0).sum(dim=1) / lengths
-    return (state.sure_gain >= 0) | ((gap > state.survey.spacing + SCAN_TOLERANCE) & (state.sure_gain < 0))
+    gap = total(scan_gaps.where(within(scan_gaps, lengths), 0), 1)[:, 0] / lengths
+    return (sure_gain >= 0) | ((gap > spacing + SCAN_TOLERANCE) & (sure_gain < 0))
 
 
 def _relative_chamfer(points: Tensor, lengths: Tensor, target: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
