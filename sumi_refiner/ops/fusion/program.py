@@ -1,5 +1,6 @@
 """From a torch function to a program: its graph, with an address for everything that it reads and writes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,10 @@ from sumi_refiner.ops.fusion.tracing import Symbols
 
 GRID = "bsn"
 FIXED = "."
+# A cloud of a new size needs a new plan for every kernel that reads it, though most tensors are as before.
+_remembered = functools.lru_cache(maxsize=4096)
+
+Sizes = tuple[int, ...]
 
 
 class Layout(NamedTuple):
@@ -29,7 +34,8 @@ class Layout(NamedTuple):
     strides: tuple[int | None, ...]
 
     @classmethod
-    def of(cls, dtype: torch.dtype, axes: str, shape: Sequence[int], strides: Sequence[int]) -> "Layout":
+    @_remembered
+    def of(cls, dtype: torch.dtype, axes: str, shape: Sizes, strides: Sizes) -> "Layout":
         """Strides are compiled in for adjacent points, and for fixed axes that lie packed together."""
         fixed = tuple(size if axis == FIXED else 1 for axis, size in zip(axes, shape, strict=True))
         known: list[int | None] = []
@@ -44,11 +50,12 @@ class Layout(NamedTuple):
                 known.append(None if size > 1 else 0)
         return cls(dtype, axes, fixed, tuple(known[::-1]))
 
-    def numbers(self, shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    @_remembered
+    def numbers(self, shape: Sizes, strides: Sizes) -> Sizes:
         """What a launch says of a tensor: its open strides, and the rows of a table."""
         given = zip(self.strides, shape, strides, strict=True)
         steps = [stride * (size > 1) for known, size, stride in given if known is None]
-        return steps + [size for axis, size in zip(self.axes, shape, strict=True) if axis == "m"]
+        return *steps, *(size for axis, size in zip(self.axes, shape, strict=True) if axis == "m")
 
 
 class Program(NamedTuple):
@@ -69,8 +76,9 @@ class Program(NamedTuple):
     differentiable: list[bool]
 
 
-def contiguous_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[place + 1 :]) for place in range(len(shape))]
+@_remembered
+def contiguous_strides(shape: Sizes) -> Sizes:
+    return tuple(math.prod(shape[place + 1 :]) for place in range(len(shape)))
 
 
 def spelt_out(pattern: str, count: int) -> str:
@@ -98,7 +106,7 @@ def write_program(
     for result, pattern in zip(results, result_patterns, strict=True):
         axes = spelt_out(pattern, result.ndim)
         # Any size above 1 shows which strides do not depend on the lettered axes.
-        shape = [size if axis == FIXED else 2 for axis, size in zip(axes, result.shape, strict=True)]
+        shape = tuple(size if axis == FIXED else 2 for axis, size in zip(axes, result.shape, strict=True))
         layouts.append(Layout.of(result.dtype, axes, shape, contiguous_strides(shape)))
 
     addressed = _Addressed(graph, layouts)
