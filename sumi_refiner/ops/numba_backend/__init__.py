@@ -11,6 +11,11 @@ from sumi_refiner.ops.numba_backend.sampling import sample
 from sumi_refiner.ops.numba_backend.sharing import Job, run_searches, threads_for
 from sumi_refiner.ops.team import run_jobs
 
+# glibc hands free memory back to the system once it has twice the largest block yet freed, of up to 32 MiB.
+# Until a process has freed a large one, each call's arrays of a few megabytes are fresh pages, which are slow
+# to touch. This block is freed untouched, so it costs nothing.
+np.empty(31 << 20, np.uint8)
+
 
 def knn(queries: Batch, points: Batch, k: int) -> Tensor:
     return run_searches([Job(queries, points, k)])[0].indices
