@@ -81,6 +81,12 @@ def test_a_search_is_exact_within_its_reach(k):
     assert torch.equal(found[near], expected[near]) and found.min() >= 0 and found.max() < 900
 
 
+@pytest.mark.parametrize("points", [torch.zeros(1, 9, 2), torch.zeros(1, 9, 3).half()])
+def test_the_operator_refuses_what_native_code_would_misread(points):
+    with pytest.raises(ValueError, match="a search needs"):
+        torch.ops.sumi_refiner.knn(points, None, points, None, 1, None)
+
+
 def test_a_trace_of_real_tensors_records_the_search():
     traced = make_fx(lambda one, other: ops.knn(one, other, 3))(*clouds("scattered", 20, 50)[:2])
     others = clouds("scattered", 20, 50, seed=1)[:2]

@@ -54,7 +54,7 @@ def run_searches(jobs: Sequence[Job], measure: bool = False) -> list[Found]:
     """Do `jobs`, whose clouds have one dtype, with one tree for each cloud however often it comes."""
     dtype = jobs[0].points.points.dtype
     build, walk = _callbacks(np.float32 if dtype == torch.float32 else np.float64)
-    sides = [(_clouds(job.queries), _clouds(job.points)) for job in jobs]
+    sides = [(_clouds(job.queries, dtype), _clouds(job.points, dtype)) for job in jobs]
 
     # The longest go first, so that the threads end together.
     clouds = sorted({cloud for pair in sides for side in pair for cloud in side}, reverse=True)
@@ -88,9 +88,12 @@ def threads_for(points: int) -> int:
     return min(torch.get_num_threads(), 1 + points // POINTS_PER_THREAD)
 
 
-def _clouds(batch: Batch) -> list[tuple[int, int]]:
+def _clouds(batch: Batch, dtype: torch.dtype) -> list[tuple[int, int]]:
     """The length and the address of each cloud."""
-    count, rows, _ = batch.points.shape
+    count, rows, axes = batch.points.shape
+    # Native code checks nothing, and an exported program calls the operators with whatever it is given.
+    if axes != 3 or batch.points.dtype != dtype or dtype not in (torch.float32, torch.float64):
+        raise ValueError("a search needs clouds of shape (B, N, 3), all float32 or all float64")
     lengths = [rows] * count if batch.lengths is None else batch.lengths.tolist()
     return [(length, _address(batch.points, place)) for place, length in enumerate(lengths)]
 
@@ -122,6 +125,7 @@ def _callbacks(real: Any) -> tuple[Callable[..., None], Callable[..., None]]:
     itemsize = np.dtype(real).itemsize
 
     def build(address: Any) -> None:
+        """A job is a cloud's length and address, and its tree's address. It leaves the tree's size."""
         table = _table(address)
         place = _claim(table[0], 1)
         while place < table[0, 1]:
@@ -132,6 +136,10 @@ def _callbacks(real: Any) -> tuple[Callable[..., None], Callable[..., None]]:
             job[_FINISHED], place = len(order), _claim(table[0], 1)
 
     def walk(address: Any) -> None:
+        """A job is the next leaf to claim, two trees' sizes and addresses, N, k, the reach, and the results.
+
+        The jobs share the next workspace to claim, and the workspaces' number, size and address.
+        """
         table, helped = _table(address), 0
         thread, threads, room = _claim(table[0, 2:], 1), table[0, 3], table[0, 4]
         if thread >= threads:
