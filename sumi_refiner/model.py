@@ -12,7 +12,7 @@ from sumi_refiner._checks import check_choice, check_count, check_multiple, chec
 from sumi_refiner._pretrained import Pretrained
 from sumi_refiner.diffusion import Generators, Sampler
 from sumi_refiner.geometry.frame import Frame, scan_frame
-from sumi_refiner.geometry.patches import patch_surface
+from sumi_refiner.geometry.patches import shuffled_scan
 from sumi_refiner.geometry.surface import Surface, measure_surface
 from sumi_refiner.metrics import chamfer_l1
 from sumi_refiner.nn.alternatives import CODE_WIDTH, DRAWS, Alternatives
@@ -29,7 +29,8 @@ from sumi_refiner.variants.upsampling import Upsampling
 SYMMETRY_WIDTH = 64
 MOST_COARSE_POINTS, MOST_POINTS, MOST_LAYERS = 2**14, 2**21, 256
 # A surface head trains on this many points, and in this share of the clouds on an alternative.
-TRAINED_POINTS, SAMPLED_SHARE = 1024, 0.12
+TRAINED_POINTS, SAMPLED_SHARE = 1024, 0.06
+SWELLING = 1.2  # The spread of what a sample adds to the logits of being solid.
 
 
 class Completion(NamedTuple):
@@ -194,9 +195,11 @@ class SUMICompletion(Pretrained):
             )
 
         if self.surface and frame is not None:
-            scan = frame.enter_surface(patch_surface(partial, lengths))
+            scan, scan_lengths = shuffled_scan(partial, lengths)
             sampler = Sampler(None, 1, generator, self.training)
-            levels, workings = self._landed(coarse, refined, frame, scan, sampler, sample)
+            levels, workings = self._landed(
+                coarse, refined, frame, surface, frame.enter(scan), scan_lengths, sampler, sample
+            )
         else:
             levels, workings = self._upsampled(coarse, refined(coarse.points)), None
         completion = Completion(*(levels if frame is None else map(frame.leave, levels)))
@@ -232,29 +235,31 @@ class SUMICompletion(Pretrained):
         coarse: CoarseShape,
         refined: Callable[[Tensor], Refinement],
         frame: Frame,
-        scan: Surface,
+        surface: Surface,
+        scan: Tensor,
+        scan_lengths: Tensor,
         sampler: Sampler,
         sample: bool,
     ) -> tuple[Completion, Workings]:
-        default, features = coarse.points, coarse.keypoint_features
-        noise = sampler.noise(DRAWS + 1, default[:, : CODE_WIDTH // 3]).transpose(0, 1).flatten(2)
-        moves = self.alternatives(features, default[:, -features.shape[1] :], noise[:, 1:])
-        draws = torch.cat([default[:, None], default.detach()[:, None] + moves], dim=1)
-        sampled = (torch.special.ndtr(noise[:, 0, 0]) < SAMPLED_SHARE * self.training) | sample
-        move = moves[:, 0].detach() * sampled[:, None, None]
-        fine = refined(default + move)
+        points, features = coarse.points, coarse.keypoint_features
+        draws, sampled, swelling = points[:, None], None, points.new_zeros(len(points))
+        if sample or self.training:
+            noise = sampler.noise(DRAWS + 1, points[:, : CODE_WIDTH // 3]).transpose(0, 1).flatten(2)
+            moves = self.alternatives(features, points[:, -features.shape[1] :], noise[:, 1:])
+            draws = torch.cat([draws, draws.detach() + moves], dim=1)
+            sampled = (torch.special.ndtr(noise[:, 0, 0]) < SAMPLED_SHARE) | sample
+            points = points + moves[:, 0].detach() * sampled[:, None, None]
+            swelling = SWELLING * noise[:, 0, 1] * sampled
+        fine = refined(points)
 
-        doubt = torch.stack([moves.detach().norm(dim=3).mean(dim=1), move.norm(dim=2)], dim=2)
-        doubt = doubt.repeat_interleave(self.fine.up_factor, dim=1)
-        guess = Guess(fine.points, fine.state.prediction.features, doubt, features)
+        guess = Guess(fine.points, fine.state.prediction.features, features)
         total = self._sizes["dense_points"]
         count = min(total // 2, TRAINED_POINTS) if self.training else total // 2
-        landed = self.surface_head(guess, scan, count, sampler)
+        landed = self.surface_head(guess, scan, surface, count, swelling)
 
         # The dense cloud is of the whole object: the scan, and the points that are likely enough.
-        rows = torch.arange(total, device=default.device)
-        measured = ops.gather_rows(scan.points, rows % scan.lengths[:, None])
+        measured = ops.gather_rows(scan, torch.arange(total, device=scan.device) % scan_lengths[:, None])
         likely = landed.points.where(landed.logits[..., 1:] > 0, measured[:, -count:])
         dense = torch.cat([measured[:, :-count], likely], dim=1)
-        workings = Workings(frame, scan, draws, sampled, fine.points, landed)
-        return Completion(default + move, fine.points, dense), workings
+        workings = Workings(frame, scan, scan_lengths, draws, sampled, fine.points, landed)
+        return Completion(points, fine.points, dense), workings

@@ -1,11 +1,13 @@
 """Give a saved network a new surface head: python -m benchmarks.completer.start MODEL -o START
 
-LSTNet and the refiner keep their weights, but for those of each coarse point's children after the second.
+All else keeps its weights, and so does the layer that finds the object's box.
 """
 
 import argparse
+import json
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from sumi_refiner import SUMICompletion
@@ -18,10 +20,15 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    earlier = SUMICompletion.from_pretrained(arguments.model)
-    model = SUMICompletion(**earlier.config | {"surface": True, "fine_points": 1024})
-    new, old = model.state_dict(), earlier.state_dict()
-    model.load_state_dict(new | {name: old[name][: len(new[name])] for name in new.keys() & old.keys()})
+    config = json.loads((arguments.model / "config.json").read_text())
+    del config["class"], config["format_version"]
+    model = SUMICompletion(**config)
+    kept = {
+        name: weight
+        for name, weight in safetensors.torch.load_file(arguments.model / "model.safetensors").items()
+        if not name.startswith("surface_head.") or name.startswith("surface_head.margins.")
+    }
+    model.load_state_dict(model.state_dict() | kept)
     model.save_pretrained(arguments.output)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from sumi_refiner.geometry.shape import Shape, unit_shape
 
-GENERATED_SHARE = 0.15
+GENERATED_SHARE = 0.2
 COMBINED_SHARE = 0.08
 STRETCHED_SHARE = 0.8
 
@@ -58,7 +58,7 @@ def _stacked(base: Shape, top: Shape, rng: np.random.Generator) -> Shape:
 
 
 def _generated(rng: np.random.Generator) -> Shape:
-    return (_vessel, _furniture, _carton, _can, _mug)[rng.integers(5)](rng)
+    return (_vessel, _furniture, _carton, _can, _mug, _tub, _pebble)[rng.integers(7)](rng)
 
 
 def _vessel(rng: np.random.Generator) -> Shape:
@@ -99,6 +99,27 @@ def _mug(rng: np.random.Generator) -> Shape:
     # The vertices of the other half are used by no face, and lie within the cup's box.
     handle = Shape(ring.vertices[:, [0, 2, 1]] + np.array([(1 + foot) / 2, height / 2, 0]), half)
     return joined([revolved(radii, levels * height, 32), handle])
+
+
+def _tub(rng: np.random.Generator) -> Shape:
+    """A bin, crate or pot, round or square, that is open or has a lid."""
+    foot, wall, lip = rng.uniform(0.7, 1), rng.uniform(0.02, 0.12), rng.choice([0, rng.uniform(0.03, 0.12)])
+    radii, levels = [0, foot, 1, 1 + lip, 1 + lip, 1 - wall], [0, 0, 0.94, 0.94, 1, 1]
+    inside = ([foot - wall, 0], [wall / 2] * 2) if rng.random() < 0.6 else ([0], [rng.uniform(1, 1.15)])
+    heights = np.array(levels + inside[1]) * np.exp(rng.uniform(-0.4, 1.2))
+    return unit_shape(*revolved(np.array(radii + inside[0]), heights, int(rng.choice([4, 4, 32]))))
+
+
+def _pebble(rng: np.random.Generator) -> Shape:
+    """Something between a ball and a rounded box, a little lumpy, as fruit and cushions are."""
+    turn = np.linspace(0, np.pi, 17)
+    ball = revolved(np.sin(turn), -np.cos(turn), 32)
+    vertices = ball.vertices / np.linalg.norm(
+        ball.vertices, 2 * 5 ** rng.random() ** 2, axis=1, keepdims=True
+    )
+    lumps = np.sin(vertices @ rng.normal(0, 1.5, (3, 4)) + rng.uniform(0, 2 * np.pi, 4)).mean(axis=1)
+    vertices = vertices * (1 + 0.15 * rng.random() ** 2 * lumps[:, None])
+    return unit_shape(vertices * np.exp(rng.uniform(-0.8, 0.8, 3) * rng.random()), ball.triangles)
 
 
 def _carton(rng: np.random.Generator) -> Shape:

@@ -12,8 +12,8 @@ FEWEST_POINTS = 64
 # How often each thing happens to an augmented scan.
 SHARES = {
     "tilt": 0.2,
-    "tumble": 0.03,
-    "lying": 0.1,
+    "tumble": 0.04,
+    "lying": 0.14,
     "whole": 0.13,
     "views": 0.1,
     "cropped": 0.1,

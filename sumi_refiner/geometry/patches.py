@@ -1,4 +1,4 @@
-"""The scan at its own density, with the plane at each point."""
+"""The scan at its own density."""
 
 import math
 
@@ -7,21 +7,20 @@ from torch import Tensor
 
 from sumi_refiner import ops
 from sumi_refiner.diffusion import fixed_noise
-from sumi_refiner.geometry.surface import Surface, as_coordinates, measured_rows, with_planes
+from sumi_refiner.geometry.surface import as_coordinates, measured_rows
 
 MOST_POINTS = 4096
-NEIGHBOURS = 8
 
 
 @torch.no_grad()
-def patch_surface(partial: Tensor, lengths: Tensor | None = None) -> Surface:
-    """Describe a (B, P, 3) scan by up to `MOST_POINTS` of its points, shuffled: any few are a sample."""
+def shuffled_scan(partial: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Up to `MOST_POINTS` of a (B, P, 3) scan, in random order, and (B,) how many. Other rows repeat row 0."""
     partial = as_coordinates(partial)
     real = measured_rows(partial, lengths)
     lots = fixed_noise(1, partial)[0, ..., 0].where(real, torch.inf)
     rows = lots.argsort(dim=1, stable=True)[:, :MOST_POINTS]
     points = ops.gather_rows(partial, rows.where(real.gather(1, rows), rows[:, :1]))
-    return with_planes(points, real.sum(dim=1).clamp(1, MOST_POINTS), NEIGHBOURS)
+    return points, real.sum(dim=1).clamp(1, MOST_POINTS)
 
 
 def spacing_and_reach(points: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
