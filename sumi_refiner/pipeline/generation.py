@@ -90,7 +90,7 @@ def land(
     ).workings
     points = _finite(transform(workings.frame.leave(workings.landed.points), rotations.mT))
     chances = _finite(workings.landed.logits).sigmoid()
-    return [Landing(*pair) for pair in zip(points, chances, strict=True)], ups
+    return [Landing(*each) for each in zip(points, chances, workings.landed.closing.cpu(), strict=True)], ups
 
 
 def choose_generated(candidates: Tensor, scan: Tensor, count: int) -> Tensor:

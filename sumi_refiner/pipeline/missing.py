@@ -21,7 +21,7 @@ from sumi_refiner.pipeline.scan import Scan
 
 # The least chances, of being right and of not being far off, that a point needs.
 TRUSTED = 0.3, 0.8
-TRUSTED_IN_A_SAMPLE = 0.1, 0.3
+TRUSTED_TO_CLOSE = 0.4  # Of not being far off, for a point that closes the shape.
 LEAST_GAP = 0.01  # Nearer than this to the scan, nothing starts a patch of generated surface.
 RIM_IN_SPACINGS = 1.1
 PLAIN_HOLE = 0.03
@@ -39,10 +39,14 @@ ORIGIN_DOUBT = 0.08
 
 
 class Landing(NamedTuple):
-    """A surface head's (Q, 3) `points`, and their (Q, 2) `chances` of being right and not far off."""
+    """A surface head's (Q, 3) `points`, and their (Q, 2) `chances` of being right and not far off.
+
+    Those that are `closing` (Q,) lie on the boundary of the likeliest solid.
+    """
 
     points: Tensor
     chances: Tensor
+    closing: Tensor
 
 
 class Missing(NamedTuple):
@@ -97,8 +101,8 @@ def missing_surface(scan: Scan, landing: Landing, *, count: int | None, sample: 
     """The trusted surface that `scan` lacks: `count` points, or as many as match the scan's density."""
     rng, measured = np.random.default_rng(scan.seed), torch.from_numpy(scan.detail)
     gaps, rows = _gaps(landing, measured), torch.cat([landing.points, landing.chances[:, :1]], dim=1)
-    least = TRUSTED_IN_A_SAMPLE if sample else TRUSTED
-    trusted = (landing.chances > torch.tensor(least)).all(dim=1)
+    trusted = (landing.chances > torch.tensor(TRUSTED)).all(dim=1)
+    trusted |= landing.closing & (landing.chances[:, 1] > (0 if sample else TRUSTED_TO_CLOSE))
     rays = _rays(scan, measured, landing.points[trusted & gaps.lacking])
 
     def unseen(points: Tensor) -> Tensor:
