@@ -92,7 +92,7 @@ def _cell_loss(volume: Volume, target: Tensor, lacking: Tensor) -> Tensor:
         cells, within = volume.grid.locate(target)
         counts = volume.grid.sums(cells, torch.stack([within[..., 0], within[..., 0] * lacking], dim=2))
         # The surface around what is lacking counts too, so that points land up to the scan's rim.
-        missing = (counts[..., 0] > 0) & dilated(counts[..., 1] > 0)
+        missing = (counts[..., 0] > 0) & (dilated(counts[..., 1]) > 0)
         truth = torch.stack([missing, volume.grid.solid(target)], dim=4).to(volume.logits.dtype)
     errors = functional.binary_cross_entropy_with_logits(volume.logits, truth, reduction="none")
     # A few small holes are to count for nearly as much as a whole far side.

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sumi_refiner.ops.fusion import fused, row_numbers
+
 
 class Grid(NamedTuple):
     """`side` cubed cells of size `cell` (B, 1, 3) about `centre` (B, 1, 3), numbered by x, then y, then z."""
@@ -18,22 +20,20 @@ class Grid(NamedTuple):
         """(B, N, 3) points in cells from the lowest corner."""
         return (points - self.centre) / self.cell + self.side / 2
 
-    def leave(self, places: Tensor) -> Tensor:
-        """Undo `enter`."""
-        return (places - self.side / 2) * self.cell + self.centre
-
     def locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Each of (B, N, 3) points' cell (B, N), and (B, N, 4): 1 and its place there, or zeros if outside."""
-        places = self.enter(points)
-        corners = places.floor().clamp(0, self.side - 1)
-        within = 2 * (places - corners) - 1
-        inside = (within.abs() <= 1).all(dim=2, keepdim=True)
-        return cell_numbers(corners, self.side), functional.pad(within, (1, 0), value=1) * inside
+        """Each of (B, N, 3) points' cell (B, N), and (B, N, 4): 1 and its place there, or zeros outside."""
+        return _located(points, self.centre, self.cell, side=self.side)
 
     def sums(self, cells: Tensor, values: Tensor) -> Tensor:
         """(B, side, side, side, C), the sum of the (B, N, C) `values` that lie in each cell."""
+        clouds = torch.arange(len(values), device=values.device)[:, None]
         empty = values.new_zeros(len(values), self.side**3, values.shape[2])
-        return empty.scatter_add(1, cells[..., None].expand_as(values), values).unflatten(1, (self.side,) * 3)
+        # Each is the way of adding that gives its device the same sum every time.
+        if values.is_cpu:
+            sums = empty.scatter_add_(1, cells[..., None].expand_as(values), values)
+        else:
+            sums = empty.index_put_((clouds, cells), values, accumulate=True)
+        return sums.unflatten(1, (self.side,) * 3)
 
     def solid(self, points: Tensor) -> Tensor:
         """(B, side, side, side), the cells that dense (B, N, 3) surface points hide from above and all around.
@@ -58,22 +58,29 @@ class Grid(NamedTuple):
         return hidden[0] & hidden[1] & hidden[2]
 
 
+@fused("bn., b.., b.. -> bn, bn.")
+def _located(points: Tensor, centre: Tensor, cell: Tensor, *, side: int) -> tuple[Tensor, Tensor]:
+    places = Grid(centre, cell, side).enter(points)
+    corners = places.clamp(0, side - 1).long()
+    within = 2 * (places - corners) - 1
+    inside = within.abs().amax(dim=2, keepdim=True) <= 1
+    return cell_numbers(corners, side), torch.cat([torch.ones_like(within[..., :1]), within], dim=2) * inside
+
+
 def cell_numbers(corners: Tensor, side: int) -> Tensor:
-    """The (..., N) numbers of the cells with these (..., N, 3) whole lowest corners."""
+    """The (..., N) numbers of the cells with these (..., N, 3) lowest corners."""
     x, y, z = corners.unbind(dim=-1)
-    return ((x * side + y) * side + z).long()
+    return (x * side + y) * side + z
+
+
+def cell_corners(numbers: Tensor, side: int) -> Tensor:
+    """Undo `cell_numbers`."""
+    return torch.stack([numbers // side**2, numbers // side % side, numbers % side], dim=-1)
 
 
 def interpolated(volume: Tensor, places: Tensor) -> Tensor:
     """(B, N, C) trilinear values of a (B, S, S, S, C) volume at (B, N, 3) places, in its cells."""
-    side = volume.shape[1]
-    steps = torch.arange(8, device=places.device)[:, None] >> torch.arange(3, device=places.device) & 1
-    places = (places - 0.5).clamp(0, side - 1.001)[:, :, None]
-    corners = places.floor() + steps
-    weights = (1 - (places - corners).abs()).prod(dim=3)
-    rows = (
-        cell_numbers(corners, side) + side**3 * torch.arange(len(volume), device=places.device)[:, None, None]
-    )
+    rows, weights = _trilinear(places, side=volume.shape[1])
     # On the CPU this is several times faster than `grid_sample`.
     found = functional.embedding_bag(
         rows.flatten(0, 1),
@@ -84,8 +91,16 @@ def interpolated(volume: Tensor, places: Tensor) -> Tensor:
     return found.unflatten(0, places.shape[:2])
 
 
-def dilated(marked: Tensor) -> Tensor:
-    """The cells of a (B, S, S, S) mask, and those that touch them."""
-    for axis in (1, 2, 3):
-        marked = marked | marked.roll(1, axis) | marked.roll(-1, axis)
-    return marked
+@fused("bn. -> bn., bn.")
+def _trilinear(places: Tensor, *, side: int) -> tuple[Tensor, Tensor]:
+    """The eight cells around each place, numbered through the whole batch, and their weights."""
+    places = (places - 0.5).clamp(0, side - 1.001)[:, :, None]
+    corners = places.long() + cell_corners(torch.arange(8, device=places.device), 2)
+    x, y, z = (1 - (places - corners).abs()).unbind(dim=3)
+    return cell_numbers(corners, side) + side**3 * row_numbers(places, 0, "b")[:, None, None], x * y * z
+
+
+def dilated(volume: Tensor) -> Tensor:
+    """For each cell of (B, S, S, S), the greatest value of it and of those that touch it."""
+    planes = functional.max_pool2d(volume.movedim(3, 1), 3, 1, 1).movedim(1, 3)
+    return functional.max_pool1d(planes.flatten(1, 2), 3, 1, 1).view_as(volume)

@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from sumi_refiner import ops
 from sumi_refiner.geometry.frame import bounds
-from sumi_refiner.geometry.grid import Grid, dilated, interpolated
+from sumi_refiner.geometry.grid import Grid, interpolated
+from sumi_refiner.geometry.starts import START_FEATURES, starts
 from sumi_refiner.geometry.mirrors import VIEWS, mirror, nearest_planes
 from sumi_refiner.geometry.surface import Planes, Surface
 from sumi_refiner.nn.attention import GatedFeedForward, Linear, mlp, zero_linear
@@ -31,8 +30,6 @@ UNIT = 0.025
 # Within these shares of the object's size a point is right, and is not far off.
 TOLERANCES = 0.02, 0.05
 LOGIT_GAIN = 3
-LIKELY = 0.3  # Cells with this chance of missing surface, or more, all start as many points.
-START_FEATURES = 15
 
 
 class Guess(NamedTuple):
@@ -77,7 +74,7 @@ class SurfaceHead(nn.Module):
         self.places = nn.Parameter(torch.zeros(3, SIDE, WIDTHS[0]).flatten())
         self.volume = volume_network(VOLUME_WIDTH)
         self.cells = Linear(VOLUME_WIDTH, 8 * 2)
-        self.read_start = Linear(VOLUME_WIDTH + VIEWS * PLANE_FEATURES + START_FEATURES, WIDTH)
+        self.read_start = Linear(VOLUME_WIDTH + VIEWS * PLANE_FEATURES + START_FEATURES + 3, WIDTH)
         self.layers = nn.Sequential(GatedFeedForward(WIDTH), GatedFeedForward(WIDTH), nn.LayerNorm(WIDTH))
         self.head = zero_linear(WIDTH, len(TOLERANCES) + 3 + 2 * VIEWS)
 
@@ -87,19 +84,17 @@ class SurfaceHead(nn.Module):
         `swelling` (B,) is added to the logits of being solid, which moves the boundary where it is in doubt.
         """
         fine, summary = guess.points.detach(), guess.keypoint_features.mean(dim=1)
-        low, high = bounds(scan)
-        margins = self._margins(fine, low, high, summary)
-        reach = margins.detach().clamp(min=0)
-        low, high = low - reach[:, :1], high + reach[:, 1:]
-        grid = Grid((low + high) / 2, ((1.1 * (high - low)).square() + 0.06).sqrt() / (2 * SIDE), 2 * SIDE)
+        margins, centre, cell, box = self._box(fine, *bounds(scan), summary)
+        grid, wide = (
+            Grid(centre.detach(), cell.detach(), 2 * SIDE),
+            Grid(centre.detach(), 2 * cell.detach(), SIDE),
+        )
 
         measured = grid.sums(*grid.locate(scan))
         measured = measured / (measured[..., :1] + 0.25)
-        wide = Grid(grid.centre, 2 * grid.cell, SIDE)
         cells, within = wide.locate(fine)
         proposed = self.read_fine(torch.cat([guess.features, 2 * within.to(guess.features.dtype)], dim=2))
-        sizes = (grid.cell / UNIT).log()
-        whole = self.whole(torch.cat([summary, 10 * reach.flatten(1), sizes[:, 0]], dim=1))
+        whole = self.whole(torch.cat([summary, box.detach()], dim=1))
         x, y, z = 4 * self.places.view(3, SIDE, -1)
         features = self.volume(
             self.read_scan(3 * halved(measured))
@@ -109,24 +104,26 @@ class SurfaceHead(nn.Module):
         logits = LOGIT_GAIN * doubled(self.cells(features)).to(fine.dtype)
 
         with torch.no_grad():
-            places, closing, known = _starts(logits, swelling, dilated(measured[..., 0] > 0), count)
-            start = grid.leave(places)
+            start, places, closing, known = starts(grid, logits, swelling, measured[..., 0], count)
             axes = torch.eye(3, dtype=fine.dtype, device=fine.device).expand(len(fine), 3, 3)
-            to_point, to_centroid, normals = nearest_planes(start, mirror(surface, axes, grid.centre))
-            seen, pulls = describe_planes(Planes(to_point / UNIT, to_centroid / UNIT, normals))
-        around = [interpolated(features, places / 2), seen.mT, known, sizes.expand_as(start)]
+            seen, pulls = _described(*nearest_planes(start, mirror(surface, axes, grid.centre)))
+        around = [
+            interpolated(features, places / 2),
+            seen.mT,
+            known,
+            box.detach()[:, None, 6:].expand_as(start),
+        ]
         output = self.head(self.layers(self.read_start(torch.cat(around, dim=2)))).to(start.dtype)
         return Landed(
             *_landed(output, start, grid.cell, pulls), start, closing, Volume(grid, logits, margins)
         )
 
-    def _margins(self, fine: Tensor, low: Tensor, high: Tensor, summary: Tensor) -> Tensor:
-        """(B, 2, 3): the fine cloud's own margins, corrected, since a few of its points always stray."""
-        outermost = torch.cat([low - fine, fine - high], dim=2).mT.topk(min(24, fine.shape[1]), dim=2)[0]
+    def _box(self, fine: Tensor, low: Tensor, high: Tensor, summary: Tensor) -> tuple[Tensor, ...]:
+        """`_fitted` to the fine cloud's own margins, corrected, since a few of its points always stray."""
+        outermost = _beyond(fine, low, high).topk(min(24, fine.shape[1]), dim=2)[0]
         beyond = torch.stack([outermost[..., rank] for rank in (0, outermost.shape[2] // 3, -1)], dim=2)
         inputs = torch.cat([summary, (beyond.flatten(1) / 0.05).asinh().to(summary.dtype)], dim=1)
-        share, shift = self.margins(inputs).to(fine.dtype).chunk(2, dim=1)
-        return (beyond[..., 1] * (0.8 + share) + 0.03 * shift).unflatten(1, (2, 3))
+        return _fitted(beyond, self.margins(inputs).to(fine.dtype), low, high)
 
 
 @fused("bn., bn., b.., b..n -> bn., bn.")
@@ -137,32 +134,22 @@ def _landed(output: Tensor, start: Tensor, cell: Tensor, pulls: Tensor) -> tuple
     return start + move.mT, LOGIT_GAIN * logits.mT
 
 
-def _starts(logits: Tensor, swelling: Tensor, scanned: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """(B, count, 3) even places in the grid, which of them close the solid, and what the cells say there."""
-    side = logits.shape[1]
-    padded = functional.pad(logits.movedim(4, 1), (1,) * 6, mode="replicate")
-    slopes = [
-        padded[..., 2:, 1:-1, 1:-1] - padded[..., :-2, 1:-1, 1:-1],
-        padded[..., 1:-1, 2:, 1:-1] - padded[..., 1:-1, :-2, 1:-1],
-        padded[..., 1:-1, 1:-1, 2:] - padded[..., 1:-1, 1:-1, :-2],
-    ]
-    slopes = torch.stack(slopes, dim=2).flatten(3) / 2
-    missing, solid = logits.flatten(1, 3).unbind(dim=2)
-    solid = solid + swelling[:, None]
-    crossed = (solid.abs() < 0.5 * slopes[:, 1].abs().sum(dim=1)) & ~scanned.flatten(1)
-    weights = torch.maximum((missing.sigmoid() / LIKELY).clamp(max=1) ** 3, crossed) + 1e-6
+@fused("bn., b.., b.. -> b.n")
+def _beyond(fine: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return torch.cat([low - fine, fine - high], dim=2).mT
 
-    numbers = torch.arange(count, device=logits.device)
-    totals = weights.cumsum(dim=1)
-    cells = torch.searchsorted(totals, (numbers + 0.5) / count * totals[:, -1:]).clamp(max=side**3 - 1)
-    table = torch.cat([missing[:, None], solid[:, None], crossed[:, None], slopes.flatten(1, 2)], dim=1)
-    found = ops.gather_rows(table.mT, cells)
-    missing, solid, closing, rise, slope = found.split([1, 1, 1, 3, 3], dim=2)
-    # Successive points of this sequence (Roberts, 2018) are far apart in the cell.
-    within = (numbers[:, None] * 1.2207440846 ** -torch.arange(1, 4, device=logits.device)).frac() - 0.5
-    above = solid + (slope * within).sum(dim=2, keepdim=True)
-    within = within - closing * above * slope / (slope.square().sum(dim=2, keepdim=True) + 1e-6)
-    corners = torch.stack([cells // side**2, cells // side % side, cells % side], dim=2)
-    places = corners + 0.5 + within
-    known = [missing / 2, (solid / 4).tanh(), closing, rise / 2, slope / 3, 2 * within]
-    return places, closing[..., 0] > 0, torch.cat(known, dim=2)
+
+@fused("b.., b., b.., b.. -> b.., b.., b.., b.")
+def _fitted(beyond: Tensor, output: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
+    """The margins (B, 2, 3), the centre and cell of a grid with room around them, and (B, 9) features."""
+    share, shift = output.chunk(2, dim=1)
+    margins = (beyond[..., 1] * (0.8 + share) + 0.03 * shift).unflatten(1, (2, 3))
+    reach = margins.detach().clamp(min=0)
+    low, high = low - reach[:, :1], high + reach[:, 1:]
+    cell = ((1.1 * (high - low)).square() + 0.06).sqrt() / (2 * SIDE)
+    return margins, (low + high) / 2, cell, torch.cat([10 * reach, (cell / UNIT).log()], dim=1).flatten(1)
+
+
+@fused("b..n, b..n, b..n -> b.n, b..n")
+def _described(to_point: Tensor, to_centroid: Tensor, normals: Tensor) -> tuple[Tensor, Tensor]:
+    return describe_planes(Planes(to_point / UNIT, to_centroid / UNIT, normals))
