@@ -8,6 +8,8 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sumi_refiner._precision import is_autocasting
+
 SIDE = 16
 WIDTHS = 32, 80, 128
 IMAGES = 5
@@ -18,7 +20,18 @@ class Convolution(nn.Conv3d):
         super().__init__(inputs, outputs, 3, padding=1)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(functional.silu(input).movedim(4, 1)).movedim(1, 4)
+        volume = functional.silu(input).movedim(4, 1)
+        # torch takes a lone volume of this size for too small for oneDNN, which is three times as fast.
+        if _suits_one_dnn(volume):
+            ones = (1, 1, 1)
+            return torch.mkldnn_convolution(volume, self.weight, self.bias, ones, ones, ones, 1).movedim(1, 4)
+        return super().forward(volume).movedim(1, 4)
+
+
+def _suits_one_dnn(volume: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not volume.is_cpu or is_autocasting(volume):
+        return False
+    return volume.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
 class Symmetries(nn.Module):
