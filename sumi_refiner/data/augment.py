@@ -1,4 +1,4 @@
-"""More shapes from few: stretched, combined and generated ones."""
+"""More shapes from few: stretched, warped, combined and generated ones."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from sumi_refiner.geometry.shape import Shape, unit_shape
 GENERATED_SHARE = 0.2
 COMBINED_SHARE = 0.08
 STRETCHED_SHARE = 0.8
+WARPED_SHARE = 0.5
 
 
 def varied_shape(shapes: Sequence[Shape], index: int, rng: np.random.Generator) -> Shape:
@@ -21,7 +22,23 @@ def varied_shape(shapes: Sequence[Shape], index: int, rng: np.random.Generator) 
     if rng.random() < 0.5:
         factors[2] = factors[0]  # Round things stay round.
     factors[0] *= rng.choice([-1, 1])
-    return unit_shape(shape.vertices * factors, shape.triangles)
+    vertices = _warped(shape.vertices, rng) if rng.random() < WARPED_SHARE else shape.vertices
+    return unit_shape(vertices * factors, shape.triangles)
+
+
+def _warped(vertices: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Stretch the slices of a shape of unit size unevenly, which changes the proportions of its parts.
+
+    Faces that are square to the axes stay so, and so do the upright mirrors.
+    """
+    warped = vertices.copy()
+    for axis in (1,) if rng.random() < 0.5 else (0, 1, 2):
+        lengths = np.exp(rng.uniform(-0.6, 0.6, 6))
+        lengths = lengths if axis == 1 else np.r_[lengths[:3], lengths[2::-1]]
+        knots = np.linspace(vertices[:, axis].min(), vertices[:, axis].max(), 7)
+        moved = knots[0] + np.r_[0, lengths.cumsum() / lengths.sum()] * np.ptp(knots)
+        warped[:, axis] = np.interp(vertices[:, axis], knots, moved)
+    return warped
 
 
 def revolved(radii: np.ndarray, heights: np.ndarray, sides: int) -> Shape:
