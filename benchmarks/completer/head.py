@@ -35,6 +35,7 @@ def main() -> None:
         val_samples=4,
         workers=0,
         seed=1,
+        resume=True,
     )
 
 
