@@ -21,8 +21,10 @@ class Sized(NamedTuple):
 def frame_fault(cloud: Sized, whole: Sized, measure: str, most_gap: float, least_size: float) -> str | None:
     """Say so if `cloud` is mostly far from `whole`, or a speck. Limits are shares of `whole.size`."""
     probes = cloud.points[np.linspace(0, len(cloud.points) - 1, _PROBES).astype(int)]
-    queries, points = (torch.from_numpy(np.array(rows, np.float64))[None] for rows in (probes, whole.points))
-    gap, size = nearest(queries, points)[0].median().item() / whole.size, cloud.size / whole.size
+    # In float32, which the searches are compiled for already. Centred first, since a map's offsets are large.
+    centred = ((rows - whole.points[0]) / whole.size for rows in (probes, whole.points))
+    queries, points = (torch.tensor(rows, dtype=torch.float32)[None] for rows in centred)
+    gap, size = nearest(queries, points)[0].median().item(), cloud.size / whole.size
     if gap <= most_gap and size >= least_size:
         return None
     return (

@@ -91,7 +91,11 @@ class Learner:
         for batch in batches:
             generators = [draw.noise_generator() for draw in batch.draws]
             # Dropout, in a model that has it, draws from the global generator.
-            torch.manual_seed(generators[0].initial_seed() + 1)
+            seed = generators[0].initial_seed() + 1
+            # `torch.manual_seed` formats a stack trace for each kind of device that is absent.
+            torch.default_generator.manual_seed(seed)
+            if self._accelerator.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
             # Processes differ in their number of batches, so they exchange gradients after the last alone.
             with nullcontext() if batch is batches[-1] else self._accelerator.no_sync(self._parallel):
                 with torch.autocast(self._accelerator.device.type, dtype, enabled=dtype is not None):

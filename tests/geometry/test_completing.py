@@ -10,7 +10,7 @@ from sumi_refiner.data.scanner import Camera, depth_scan
 from sumi_refiner.data.simulate import demo_scan
 from sumi_refiner.geometry.box import Box
 from sumi_refiner.geometry.filling import spread_out
-from sumi_refiner.geometry.patches import patch_surface, spacing_and_reach
+from sumi_refiner.geometry.patches import shuffled_scan, spacing_and_reach
 from sumi_refiner.geometry.scenes import looks_like_a_scene
 from sumi_refiner.geometry.shape import surface_points
 from sumi_refiner.geometry.sight import outward_normals
@@ -41,11 +41,11 @@ def test_a_grid_leaves_narrower_gaps_than_random_points_of_its_spacing():
     assert_close(reach[:, 0], torch.tensor([0.0071, 0.014]), atol=1.2e-3, rtol=0)
 
 
-def test_patches_leave_out_padding_and_keep_every_point():
+def test_shuffling_leaves_out_padding_and_keeps_every_point():
     scan = box_corner(300)
-    surface = patch_surface(functional.pad(scan, (0, 0, 50, 50)))
-    assert surface.lengths.tolist() == [300] and surface.points.abs().sum(dim=2).min() > 0
-    assert_close(surface.points[0, :300].unique(dim=0), scan[0].unique(dim=0))
+    points, lengths = shuffled_scan(functional.pad(scan, (0, 0, 50, 50)))
+    assert lengths.tolist() == [300] and points.abs().sum(dim=2).min() > 0
+    assert_close(points[0, :300].unique(dim=0), scan[0].unique(dim=0))
 
 
 def test_normals_face_outwards_on_a_ring_whose_inner_side_faces_its_centre():
