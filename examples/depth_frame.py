@@ -37,15 +37,41 @@ def objects_on_table(frame: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def watertight_mesh(result: CompletedScan) -> o3d.geometry.TriangleMesh:
-    cloud = cloud_of(result.points)
-    cloud.normals = o3d.utility.Vector3dVector(result.normals.astype(np.float64))
+    mesh, size = poisson_mesh(result.points, result.normals), np.ptp(result.points, axis=0).max()
+    probes = np.array(mesh.sample_points_uniformly(4000).points)
+    invented = distances(probes, result.points) > 0.06 * size
+    on_top = (probes - result.points.mean(axis=0)) @ result.up > 0
+    # A cup's wall is too thin to show two sides, so Poisson takes it for a solid and invents a lid.
+    return skin_mesh(result.points, size / 60) if (invented & on_top).mean() > 0.03 else mesh
+
+
+def skin_mesh(points: np.ndarray, cell: float) -> o3d.geometry.TriangleMesh:
+    """The surface that lies 1.2 cells from the points."""
+    low, counts = points.min(axis=0) - 3 * cell, (np.ptp(points, axis=0) / cell).astype(int) + 7
+    places = np.indices(counts).T  # By z, y and x, as Open3D has volumes.
+    volume = distances(low + cell * places.reshape(-1, 3), points).reshape(places.shape[:3]) / cell
+    mesh = o3d.t.geometry.TriangleMesh.create_isosurfaces(o3d.core.Tensor(-volume), [-1.2]).to_legacy()
+    return largest_piece(mesh).filter_smooth_taubin(10).scale(cell, np.zeros(3)).translate(low)
+
+
+def poisson_mesh(points: np.ndarray, normals: np.ndarray) -> o3d.geometry.TriangleMesh:
+    cloud = cloud_of(points)
+    cloud.normals = o3d.utility.Vector3dVector(normals.astype(np.float64))
     for depth in (6, 5, 4):  # Where a wall is thinner than its cells, Poisson's mesh can pinch or tear.
         mesh, _ = o3d.geometry.TriangleMesh.create_from_point_cloud_poisson(cloud, depth=depth, scale=1.4)
-        pieces, _, areas = map(np.array, mesh.cluster_connected_triangles())
-        mesh.remove_triangles_by_mask(pieces != areas.argmax())
-        if mesh.is_edge_manifold(allow_boundary_edges=False):
-            return mesh.remove_unreferenced_vertices()
+        if largest_piece(mesh).is_edge_manifold(allow_boundary_edges=False):
+            return mesh
     raise ValueError("too much of the object is open to close its mesh")
+
+
+def largest_piece(mesh: o3d.geometry.TriangleMesh) -> o3d.geometry.TriangleMesh:
+    pieces, _, areas = map(np.array, mesh.cluster_connected_triangles())
+    mesh.remove_triangles_by_mask(pieces != areas.argmax())
+    return mesh.remove_unreferenced_vertices()
+
+
+def distances(queries: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return np.array(cloud_of(queries).compute_point_cloud_distance(cloud_of(points)))
 
 
 def cloud_of(points: np.ndarray) -> o3d.geometry.PointCloud:

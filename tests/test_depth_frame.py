@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sumi_refiner import complete_scans
-from sumi_refiner.data.augment import block, joined
+from sumi_refiner.data.augment import block, joined, revolved
 from sumi_refiner.data.scanner import Camera, depth_scan
 from sumi_refiner.geometry.axes import camera_axes
 
@@ -23,3 +23,16 @@ def test_a_frame_of_a_box_and_a_can_gives_their_meshes():
         assert mesh.is_edge_manifold(allow_boundary_edges=False)
         litres.append(1000 * np.linalg.det(np.asarray(mesh.vertices)[np.asarray(mesh.triangles)]).sum() / 6)
     assert sorted(litres) == pytest.approx([np.pi * 0.25 * 1.5, 2.4], rel=0.12)
+
+
+def test_a_cups_mesh_is_hollow():
+    pytest.importorskip("open3d")
+    from examples.depth_frame import watertight_mesh
+
+    radii, heights = np.array([0, 0.4, 0.4, 0.39, 0.39, 0]), np.array([-0.5, -0.5, 0.5, 0.5, -0.49, -0.49])
+    (result,) = complete_scans([depth_scan(revolved(radii, heights, 48), Camera(0.5, 0.7))], up="y")
+    vertices = np.asarray(watertight_mesh(result).vertices)
+    on_axis = vertices[np.linalg.norm(vertices[:, ::2], axis=1) < 0.25]
+    assert (
+        len(on_axis) and on_axis[:, 1].max() < -0.3 and vertices[:, 1].max() == pytest.approx(0.5, abs=0.08)
+    )

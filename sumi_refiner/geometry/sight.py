@@ -14,7 +14,7 @@ from sumi_refiner.ops.numba_backend.compiling import kernel
 # Lengths are for a scan whose longest side is about 1.
 DEPTH_TOLERANCE = 0.003
 LAYER_GAP = 0.08
-VIEWS, PIXEL = 24, 0.04
+VIEWS, PIXEL = 24, 0.028
 
 
 class Rays:
@@ -58,9 +58,12 @@ def outward_normals(points: Tensor) -> Tensor:
     axes = torch.stack([across, torch.linalg.cross(views, across), views], dim=1)
     projected = axes @ points.T / PIXEL
     projected = projected - projected.amin(dim=2, keepdim=True)
-    exposure = torch.from_numpy(_exposure(projected.numpy(), int(projected[:, :2].max()) + 1))
+    buried = torch.from_numpy(_buried(projected.numpy(), int(projected[:, :2].max()) + 1))
     facing = views @ normals.T
-    votes = normals * (exposure * facing).sum(dim=0)[:, None]
+    # A slanted surface is deep within one pixel. Any more leeway, and a cup's inner wall would show outside.
+    leeway = 0.3 + 0.6 * (1 / facing.square().clamp(0.05, 1) - 1).sqrt()
+    front, back = 1 / (1 + (buried / leeway).square().square())
+    votes = normals * ((front - back) * facing).sum(dim=0)[:, None]
     # A point in a hollow is seen from few sides, so its neighbours vote too.
     neighbours = ops.knn_indices(points[None], points[None], min(7, len(points)))[0]
     for _ in range(2):
@@ -74,9 +77,9 @@ def aligned(normals: Tensor, guides: Tensor) -> Tensor:
 
 
 @kernel
-def _exposure(projected: np.ndarray, side: int) -> np.ndarray:
-    """(V, N) for (V, 3, N) columns, rows and depths: how well a point shows from the front, less the back."""
-    exposure = np.empty(projected[:, 0].shape, np.float32)
+def _buried(projected: np.ndarray, side: int) -> np.ndarray:
+    """(2, V, N) for (V, 3, N) columns, rows and depths: how deep a point lies from the front and the back."""
+    buried = np.empty((2, len(projected), projected.shape[2]), np.float32)
     for view in range(len(projected)):
         front, back = np.full((side, side), -np.inf), np.full((side, side), np.inf)
         columns, rows, depths = projected[view, 0], projected[view, 1], projected[view, 2]
@@ -85,7 +88,5 @@ def _exposure(projected: np.ndarray, side: int) -> np.ndarray:
             front[u, v], back[u, v] = max(front[u, v], depths[n]), min(back[u, v], depths[n])
         for n in range(len(depths)):
             u, v = int(columns[n]), int(rows[n])
-            exposure[view, n] = 1 / (1 + (front[u, v] - depths[n]) ** 2) - 1 / (
-                1 + (depths[n] - back[u, v]) ** 2
-            )
-    return exposure
+            buried[0, view, n], buried[1, view, n] = front[u, v] - depths[n], depths[n] - back[u, v]
+    return buried
