@@ -188,6 +188,8 @@ def _draw(path: Path, title: str, scan: "Scan", generated: "Generated") -> None:
 
 
 def _say_notes(job: Job, scan: "Scan", generated: "Generated") -> None:
+    from sumi_refiner import pipeline
+
     counts = {
         "left out {:,} non-finite rows": scan.non_finite,
         "left out {:,} rows of zero padding": scan.padding,
@@ -196,7 +198,9 @@ def _say_notes(job: Job, scan: "Scan", generated: "Generated") -> None:
             (~scan.measured.evidence()).sum()
         ),
     }
-    if notes := [text.format(number) for text, number in counts.items() if number] + list(generated.notes):
+    if notes := [text.format(number) for text, number in counts.items() if number] + list(
+        pipeline.doubts(scan, generated)
+    ):
         say(f"{job.source}: {'; '.join(notes)}")
 
 

@@ -36,7 +36,7 @@ class Grid(NamedTuple):
         return sums.unflatten(1, (self.side,) * 3)
 
     def solid(self, points: Tensor) -> Tensor:
-        """(B, side, side, side), the cells that dense (B, N, 3) surface points hide from above and all around.
+        """(B, S, S, S), the cells that dense (B, N, 3) surface points hide from above and all around.
 
         Meshes are rarely watertight and often have no underside, so neither is asked for.
         """

@@ -14,7 +14,7 @@ MOST_POINTS = 4096
 
 @torch.no_grad()
 def shuffled_scan(partial: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Up to `MOST_POINTS` of a (B, P, 3) scan, in random order, and (B,) how many. Other rows repeat row 0."""
+    """Up to `MOST_POINTS` of a (B, P, 3) scan, shuffled, and (B,) how many. Other rows repeat row 0."""
     partial = as_coordinates(partial)
     real = measured_rows(partial, lengths)
     lots = fixed_noise(1, partial)[0, ..., 0].where(real, torch.inf)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from sumi_refiner.geometry.frame import bounds
 from sumi_refiner.geometry.grid import Grid, interpolated
-from sumi_refiner.geometry.starts import START_FEATURES, starts
 from sumi_refiner.geometry.mirrors import VIEWS, mirror, nearest_planes
+from sumi_refiner.geometry.starts import START_FEATURES, starts
 from sumi_refiner.geometry.surface import Planes, Surface
 from sumi_refiner.nn.attention import GatedFeedForward, Linear, mlp, zero_linear
 from sumi_refiner.nn.local import PLANE_FEATURES, describe_planes

@@ -2,7 +2,7 @@
 
 from sumi_refiner.pipeline.attributes import completed_cloud
 from sumi_refiner.pipeline.completion import CompletedScan, complete, complete_scans, in_batches, load_model
-from sumi_refiner.pipeline.generation import Generated, check_options, generate
+from sumi_refiner.pipeline.generation import Generated, check_options, doubts, generate
 from sumi_refiner.pipeline.scan import Scan, prepare
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "complete",
     "complete_scans",
     "completed_cloud",
+    "doubts",
     "generate",
     "in_batches",
     "load_model",

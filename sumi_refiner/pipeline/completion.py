@@ -15,7 +15,7 @@ from sumi_refiner.io.objects import points_and_triangles
 from sumi_refiner.model import SUMICompletion
 from sumi_refiner.pipeline.attributes import completed_cloud, confidence_field
 from sumi_refiner.pipeline.devices import to_device
-from sumi_refiner.pipeline.generation import Generated, check_options, generate
+from sumi_refiner.pipeline.generation import Generated, check_options, doubts, generate
 from sumi_refiner.pipeline.scan import Scan, prepare
 from sumi_refiner.weights import BUNDLED
 
@@ -176,4 +176,6 @@ def _result(scan: Scan, generated: Generated) -> CompletedScan:
         confidence = cloud.fields[confidence_field(scan.measured)]
         normals = np.stack([cloud.fields[name] for name in NORMALS], axis=1)
     up = scan.turn_back(generated.up[None])[0]
-    return CompletedScan(cloud.points, cloud.generated, confidence, normals, up, generated.notes, cloud)
+    return CompletedScan(
+        cloud.points, cloud.generated, confidence, normals, up, doubts(scan, generated), cloud
+    )

@@ -29,13 +29,13 @@ class Generated(NamedTuple):
     Attributes:
         points: (M, 3) float32.
         up: (3,), as given or found.
-        notes: reasons to doubt the result.
+        certainty: the mean confidence of all that the model added to a partial view.
         confidence, outline: (M,), and (n, 3) thin points of the same surface. Only a surface head gives them.
     """
 
     points: np.ndarray
     up: np.ndarray
-    notes: tuple[str, ...]
+    certainty: float = 1.0
     confidence: np.ndarray | None = None
     outline: np.ndarray | None = None
 
@@ -64,9 +64,7 @@ def generate(
     results = []
     for scan, landing, up in zip(scans, landings, ups, strict=True):
         points, confidence, outline, certainty = missing_surface(scan, landing, count=count, sample=sample)
-        results.append(
-            Generated(points.numpy(), up, _notes(scan, certainty), confidence.numpy(), outline.numpy())
-        )
+        results.append(Generated(points.numpy(), up, certainty, confidence.numpy(), outline.numpy()))
     return results
 
 
@@ -118,19 +116,19 @@ def _whole_clouds(
         Generated(
             choose_generated(candidates, torch.from_numpy(scan.sample), count).numpy(),
             np.eye(3)[1],
-            _notes(scan),
         )
         for scan, candidates in zip(scans, torch.cat(passes, dim=1), strict=True)
     ]
 
 
-def _notes(scan: Scan, certainty: float = 1.0) -> tuple[str, ...]:
+def doubts(scan: Scan, generated: Generated) -> tuple[str, ...]:
+    """Reasons to doubt the result."""
     if len(scan.sample) < SPARSE:
         return (f"only {len(scan.sample):,} points, so the result is a rough guess",)
     if looks_like_a_scene(torch.from_numpy(scan.sample)):
         return ("it looks like a scene, or an object with its floor: crop it to one object",)
-    if certainty < LEAST_CERTAINTY:
-        return ("it shows too little to determine the rest, so much is left open; scan another side",)
+    if generated.certainty < LEAST_CERTAINTY:
+        return ("it shows too little to determine the rest; scan another side",)
     return ()
 
 
