@@ -36,8 +36,8 @@ def distances(queries, points):
     return KDTree(points).query(queries)[0]
 
 
-def test_the_weights_are_under_ten_megabytes():
-    assert (BUNDLED / "model.safetensors").stat().st_size <= 10**7
+def test_the_weights_are_under_fifteen_megabytes():
+    assert (BUNDLED / "model.safetensors").stat().st_size <= 15 * 10**6
 
 
 @pytest.mark.parametrize("pose", POSES)

@@ -24,7 +24,7 @@ def test_what_counts_as_an_operation():
         ("refine, 16,384 points", 300),
         ("the local refiner", 295),
         ("the network with an upsampler", 520),
-        ("the bundled network", 800),
+        ("the bundled network", 600),
     ],
 )
 def test_the_cuda_path_takes_few_operations_and_reads_nothing_back(name, most):

@@ -1,6 +1,6 @@
-"""Finish the bundled network: python -m benchmarks.completer.bundle MESHES RUN FINDER -o MODEL
+"""Finish the bundled network: python -m benchmarks.completer.bundle MESHES RUN -o MODEL
 
-It joins a trained network and a finder of up, and calibrates the confidence on the validation shapes.
+It calibrates the confidence on the validation shapes, and stores the weights as float16.
 """
 
 import argparse
@@ -57,13 +57,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("meshes", type=Path)
     parser.add_argument("run", type=Path)
-    parser.add_argument("finder", type=Path)
+    parser.add_argument("--finder", type=Path, help="of up, from `up.py`; by default the run's own")
     parser.add_argument("-o", "--output", type=Path, required=True)
     arguments = parser.parse_args()
 
     trained = SUMICompletion.from_pretrained(arguments.run)
     model = SUMICompletion(**trained.config | {"finds_up": True, "dense_points": 16384})
-    finder = safetensors.torch.load_file(arguments.finder)
+    finder = safetensors.torch.load_file(arguments.finder) if arguments.finder else {}
     model.load_state_dict(
         trained.state_dict() | {f"up_finder.{name}": value for name, value in finder.items()}
     )

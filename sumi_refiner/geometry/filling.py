@@ -12,7 +12,7 @@ from sumi_refiner.ops.numba_backend.compiling import kernel
 
 LINKS = 14
 STEEPEST = 0.7  # The sine of the steepest link from a flat sheet.
-OVERLAP = 1.45  # Triangles grow by this much, which closes the cracks between them.
+OVERLAP = 1.6  # Triangles grow by this much, which closes the cracks between them.
 # Of this many darts for each point wanted, those kept each have an area of this many radii, squared.
 DARTS, SPACING_IN_RADII = 4, 1.4
 

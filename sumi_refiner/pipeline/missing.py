@@ -29,7 +29,7 @@ HOVERING = 0.04
 # A scan that lacks more than this share of its own area is a partial view. A grid of points nearly always is.
 PARTIAL_SHARE, PARTIAL_SHARE_OF_A_GRID = 0.5, 0.04
 OUTLINE_RADIUS, LINK_REACH, RIM_REACH = 0.011, 0.06, 0.03
-SMOOTHING = 8
+SMOOTHING = 6
 COARSEST_SPACING = 0.009
 SURE, THINNEST = 0.9, 0.25
 # A back side gets no more points than this. Holes get the scan's density, up to a share of its points.
@@ -68,7 +68,7 @@ class _Gaps(NamedTuple):
     Attributes:
         to_nearest: (Q, 3).
         lacking: (Q,), the points where the scan plainly has none.
-        clear: (Q,), those that are at least `rim` from it, as every generated point must be.
+        clear: (Q,), those that may outline the surface beside them. No generated point is within `rim`.
     """
 
     to_nearest: Tensor
@@ -149,8 +149,10 @@ def _gaps(landing: Landing, measured: Tensor) -> _Gaps:
         lacking &= (distances > PLAIN_HOLE) | (aside > 0.97 * distances)
         return _Gaps(to_nearest.T, lacking, gaps > rim, spacing, rim, is_partial=False)
     # A view also lacks the back of a thin wall, and has too few points where it grazes the surface.
-    rim = min(rim, LEAST_GAP)
-    return _Gaps(to_nearest.T, distances > LEAST_GAP, distances > rim, spacing, rim, is_partial=True)
+    lacking = distances > LEAST_GAP
+    return _Gaps(
+        to_nearest.T, lacking, torch.ones_like(lacking), spacing, min(rim, LEAST_GAP), is_partial=True
+    )
 
 
 def _sheet(rows: Tensor, usable: Tensor, gaps: _Gaps) -> _Sheet | None:

@@ -16,11 +16,12 @@ def square(count, seed, height=0.0):
     return np.c_[np.random.default_rng(seed).uniform(-0.5, 0.5, (count, 2)), np.full(count, height)]
 
 
-def added(scan, landed, chances=0.95, count=None, sample=False, **options):
+def added(scan, landed, chances=0.95, count=None, sample=False, closing=False, **options):
     """The generated points and their confidence, in the frame of `scan` and `landed`."""
     prepared = prepare(Cloud(scan), **options)
     chances = np.broadcast_to(np.reshape(chances, (-1, 1)), (len(landed), 2))
-    landing = Landing(*(torch.tensor(x, dtype=torch.float32) for x in (prepared.enter(landed), chances)))
+    points, chances = (torch.tensor(x, dtype=torch.float32) for x in (prepared.enter(landed), chances))
+    landing = Landing(points, chances, torch.full((len(landed),), closing))
     missing = missing_surface(prepared, landing, count=count, sample=sample)
     return prepared.restore(missing.points.numpy()), missing.confidence.numpy()
 
@@ -49,13 +50,22 @@ def test_a_whole_scan_gets_next_to_nothing_though_points_hover_over_it(count, he
     assert len(added(square(count, 0), 0.98 * square(5000, 1, height))[0]) < 0.03 * count
 
 
-def test_doubtful_surface_is_left_out_unless_it_is_a_sample():
+@pytest.mark.parametrize(
+    ("chance", "closing", "sample", "is_kept"),
+    [
+        (0.7, False, False, False),
+        (0.7, True, False, True),
+        (0.2, True, False, False),
+        (0.2, True, True, True),
+    ],
+)
+def test_doubtful_surface_is_kept_only_to_close_a_shape(chance, closing, sample, is_kept):
     scan, landed = square(5000, 0), square(5000, 1, 0.3)
-    chances = np.where(landed[:, 0] > 0, 0.95, 0.4)
-    points, confidence = added(scan, landed, chances)
-    assert -0.03 < points[:, 0].min() < 0.01 and np.allclose(confidence, 0.95)
-    points, confidence = added(scan, landed, chances, sample=True)
-    assert points[:, 0].min() < -0.45 and np.allclose(confidence[points[:, 0] < -0.1], 0.4)
+    chances = np.where(landed[:, 0] > 0, 0.95, chance)
+    points, confidence = added(scan, landed, chances, sample=sample, closing=closing)
+    assert points[:, 0].min() == pytest.approx(-0.5 if is_kept else 0, abs=0.03)
+    assert np.allclose(confidence[points[:, 0] > 0.1], 0.95)
+    assert np.allclose(confidence[points[:, 0] < -0.1], chance)
 
 
 @pytest.mark.parametrize("count", [1, 300, 11_000, 40_000])
