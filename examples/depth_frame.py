@@ -38,11 +38,14 @@ def objects_on_table(frame: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
 
 def watertight_mesh(result: CompletedScan) -> o3d.geometry.TriangleMesh:
     mesh, size = poisson_mesh(result.points, result.normals), np.ptp(result.points, axis=0).max()
-    probes = np.array(mesh.sample_points_uniformly(4000).points)
-    invented = distances(probes, result.points) > 0.06 * size
-    on_top = (probes - result.points.mean(axis=0)) @ result.up > 0
-    # A cup's wall is too thin to show two sides, so Poisson takes it for a solid and invents a lid.
-    return skin_mesh(result.points, size / 60) if (invented & on_top).mean() > 0.03 else mesh
+    # A cup's wall is too thin to show two sides, so Poisson tears it, or takes it for a solid and adds a lid.
+    if mesh is not None:
+        probes = np.array(mesh.sample_points_uniformly(4000).points)
+        invented = distances(probes, result.points) > 0.06 * size
+        on_top = (probes - result.points.mean(axis=0)) @ result.up > 0
+        if (invented & on_top).mean() < 0.03:
+            return mesh
+    return skin_mesh(result.points, size / 60)
 
 
 def skin_mesh(points: np.ndarray, cell: float) -> o3d.geometry.TriangleMesh:
@@ -54,14 +57,15 @@ def skin_mesh(points: np.ndarray, cell: float) -> o3d.geometry.TriangleMesh:
     return largest_piece(mesh).filter_smooth_taubin(10).scale(cell, np.zeros(3)).translate(low)
 
 
-def poisson_mesh(points: np.ndarray, normals: np.ndarray) -> o3d.geometry.TriangleMesh:
+def poisson_mesh(points: np.ndarray, normals: np.ndarray) -> o3d.geometry.TriangleMesh | None:
+    """A closed mesh, if one can be had."""
     cloud = cloud_of(points)
     cloud.normals = o3d.utility.Vector3dVector(normals.astype(np.float64))
     for depth in (6, 5, 4):  # Where a wall is thinner than its cells, Poisson's mesh can pinch or tear.
         mesh, _ = o3d.geometry.TriangleMesh.create_from_point_cloud_poisson(cloud, depth=depth, scale=1.4)
         if largest_piece(mesh).is_edge_manifold(allow_boundary_edges=False):
             return mesh
-    raise ValueError("too much of the object is open to close its mesh")
+    return None
 
 
 def largest_piece(mesh: o3d.geometry.TriangleMesh) -> o3d.geometry.TriangleMesh:

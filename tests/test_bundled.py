@@ -44,7 +44,7 @@ def test_the_weights_are_under_fifteen_megabytes():
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_shape_seen_from_one_side_gets_its_other_sides_and_no_haze(name, pose, request):
     if (name, pose) == ("stool", "turned"):
-        request.applymarker(pytest.mark.xfail(reason="a known miss: a quarter of the stool is left open"))
+        request.applymarker(pytest.mark.xfail(reason="a known miss: 5% of its new points are far off"))
     turn, shift = POSES[pose]
     scan, truth = (cloud @ turn + shift for cloud in (depth_scan(SHAPES[name], CAMERA), surface(name)))
     whole = complete(scan)

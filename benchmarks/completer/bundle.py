@@ -62,7 +62,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     trained = SUMICompletion.from_pretrained(arguments.run)
-    model = SUMICompletion(**trained.config | {"finds_up": True, "dense_points": 16384})
+    model = SUMICompletion(**trained.config | {"finds_up": True, "dense_points": 12288})
     finder = safetensors.torch.load_file(arguments.finder) if arguments.finder else {}
     model.load_state_dict(
         trained.state_dict() | {f"up_finder.{name}": value for name, value in finder.items()}

@@ -18,7 +18,7 @@ from sumi_refiner.pipeline.missing import MOST_GENERATED, Landing, missing_surfa
 from sumi_refiner.pipeline.scan import NETWORK_POINTS, Scan
 
 SPARSE = 100
-LEAST_CERTAINTY = 0.55
+LEAST_CERTAINTY = 0.66
 
 _COVERED = 0.015  # of the scan's longest side: a generated point this near the scan adds little to it
 

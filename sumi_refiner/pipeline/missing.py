@@ -20,8 +20,8 @@ from sumi_refiner.geometry.surface import fit_planes, neighbour_offsets
 from sumi_refiner.pipeline.scan import Scan
 
 # The least chances, of being right and of not being far off, that a point needs.
-TRUSTED = 0.3, 0.8
-TRUSTED_TO_CLOSE = 0.4  # Of not being far off, for a point that closes the shape.
+TRUSTED = 0.3, 0.9
+TRUSTED_TO_CLOSE = 0.5  # Of not being far off, for a point that closes the shape.
 LEAST_GAP = 0.01  # Nearer than this to the scan, nothing starts a patch of generated surface.
 RIM_IN_SPACINGS = 1.1
 PLAIN_HOLE = 0.03
@@ -31,7 +31,7 @@ PARTIAL_SHARE, PARTIAL_SHARE_OF_A_GRID = 0.5, 0.04
 OUTLINE_RADIUS, LINK_REACH, RIM_REACH = 0.011, 0.06, 0.03
 SMOOTHING = 6
 COARSEST_SPACING = 0.009
-SURE, THINNEST = 0.9, 0.25
+SURE, THINNEST = 0.95, 0.25
 # A back side gets no more points than this. Holes get the scan's density, up to a share of its points.
 USUAL_MOST, MOST_SHARE, MOST_GENERATED = 16_384, 0.25, 1_000_000
 RAY_POINTS = 32_768

@@ -71,7 +71,7 @@ def test_doubtful_surface_is_kept_only_to_close_a_shape(chance, closing, sample,
 @pytest.mark.parametrize("count", [1, 300, 11_000, 40_000])
 def test_a_count_is_exact_and_the_surest_come_first(count):
     landed = square(5000, 1, 0.3)
-    points, confidence = added(square(5000, 0), landed, 0.92 + 0.15 * landed[:, 0], count=count)
+    points, confidence = added(square(5000, 0), landed, 0.95 + 0.09 * landed[:, 0], count=count)
     assert len(np.unique(points, axis=0)) == len(points) == count
     assert (np.diff(confidence) <= 0).all() and np.abs(points[:, 2] - 0.3).max() < 1e-3
     assert points[:, 0].min() > 0 if count <= 300 else points[:, 0].min() < -0.45
