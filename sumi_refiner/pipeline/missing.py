@@ -23,7 +23,7 @@ from sumi_refiner.pipeline.scan import Scan
 TRUSTED = 0.3, 0.9
 TRUSTED_TO_CLOSE = 0.5  # Of not being far off, for a point that closes the shape.
 LEAST_GAP = 0.01  # Nearer than this to the scan, nothing starts a patch of generated surface.
-RIM_IN_SPACINGS = 1.1
+RIM_IN_SPACINGS = 1.4
 PLAIN_HOLE = 0.03
 HOVERING = 0.04
 # A scan that lacks more than this share of its own area is a partial view. A grid of points nearly always is.
