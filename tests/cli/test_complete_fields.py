@@ -70,6 +70,7 @@ def test_a_scene_gets_a_note(command, tmp_path):
 
 def test_with_nothing_sure_enough_the_result_is_the_scan(command, completed, tmp_path, monkeypatch):
     monkeypatch.setattr("sumi_refiner.pipeline.missing.TRUSTED", (2, 2))
+    monkeypatch.setattr("sumi_refiner.pipeline.missing.TRUSTED_TO_CLOSE", 2)
     result = completed(SCAN, "scan.ply", "whole.ply", "--view", "png")
     assert_allclose(result.points, SCAN.points, atol=1e-6)
     part = tmp_path / "part.ply"

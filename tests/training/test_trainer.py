@@ -124,7 +124,7 @@ def test_a_run_or_other_files_are_never_overwritten(boxes, tmp_path, monkeypatch
 def test_a_best_model_outlives_its_checkpoint(tmp_path):
     shapes, run = write_boxes(tmp_path / "shapes", 3), tmp_path / "run"
     checkpoint, best = run / "checkpoint.safetensors", run / "model.safetensors"
-    train(shapes, run, max_steps=1, learning_rate=5e-3, **QUICK)
+    train(shapes, run, max_steps=1, learning_rate=5e-3, seed=1, **QUICK)
     backup = checkpoint.read_bytes()
     assert train(shapes, run, resume=True, max_steps=10).best_step == 10
     weights = best.read_bytes()
