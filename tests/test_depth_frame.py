@@ -30,7 +30,7 @@ def test_a_cups_mesh_is_hollow():
     from examples.depth_frame import watertight_mesh
 
     radii, heights = np.array([0, 0.4, 0.4, 0.39, 0.39, 0]), np.array([-0.5, -0.5, 0.5, 0.5, -0.49, -0.49])
-    (result,) = complete_scans([depth_scan(revolved(radii, heights, 48), Camera(0.5, 0.7))], up="y")
+    (result,) = complete_scans([depth_scan(revolved(radii, heights, 48), Camera(0.5, 1.1))], up="y")
     vertices = np.asarray(watertight_mesh(result).vertices)
     on_axis = vertices[np.linalg.norm(vertices[:, ::2], axis=1) < 0.25]
     assert (
