@@ -56,7 +56,7 @@ def surface_loss(workings: Workings, target: Tensor) -> Tensor:
     box = _soft(misses.abs().flatten(1) / size, BOX_SCALE).mean(dim=1)
     placing, judging = _landing_losses(landed, target, lacking, size)
     loss = 0.3 * box + placing + 0.006 * judging + 0.01 * _cell_loss(landed.volume, target, lacking)
-    # When the head trains alone, these searches would be a tenth of its time.
+    # When the head trains alone, nothing learns from these searches.
     frozen = torch.is_grad_enabled() and not fine.requires_grad
     return loss if frozen else loss + _cloud_loss(workings, target, lacking, size)
 

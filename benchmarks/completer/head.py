@@ -12,7 +12,7 @@ def main() -> None:
     parser.add_argument("meshes", type=Path)
     parser.add_argument("model", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=6300)
+    parser.add_argument("--seconds", type=float, default=6600)
     arguments = parser.parse_args()
 
     model = SUMICompletion.from_pretrained(arguments.model).requires_grad_(False)

@@ -198,9 +198,8 @@ def _say_notes(job: Job, scan: "Scan", generated: "Generated") -> None:
             (~scan.measured.evidence()).sum()
         ),
     }
-    if notes := [text.format(number) for text, number in counts.items() if number] + list(
-        pipeline.doubts(scan, generated)
-    ):
+    counted = [text.format(number) for text, number in counts.items() if number]
+    if notes := [*counted, *pipeline.doubts(scan, generated)]:
         say(f"{job.source}: {'; '.join(notes)}")
 
 

@@ -26,12 +26,12 @@ class Grid(NamedTuple):
 
     def sums(self, cells: Tensor, values: Tensor) -> Tensor:
         """(B, side, side, side, C), the sum of the (B, N, C) `values` that lie in each cell."""
-        clouds = torch.arange(len(values), device=values.device)[:, None]
         empty = values.new_zeros(len(values), self.side**3, values.shape[2])
         # Each is the way of adding that gives its device the same sum every time.
         if values.is_cpu:
             sums = empty.scatter_add_(1, cells[..., None].expand_as(values), values)
         else:
+            clouds = torch.arange(len(values), device=values.device)[:, None]
             sums = empty.index_put_((clouds, cells), values, accumulate=True)
         return sums.unflatten(1, (self.side,) * 3)
 
@@ -81,7 +81,6 @@ def cell_corners(numbers: Tensor, side: int) -> Tensor:
 def interpolated(volume: Tensor, places: Tensor) -> Tensor:
     """(B, N, C) trilinear values of a (B, S, S, S, C) volume at (B, N, 3) places, in its cells."""
     rows, weights = _trilinear(places, side=volume.shape[1])
-    # On the CPU this is several times faster than `grid_sample`.
     found = functional.embedding_bag(
         rows.flatten(0, 1),
         volume.flatten(0, 3).to(weights.dtype),

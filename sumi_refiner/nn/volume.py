@@ -21,7 +21,7 @@ class Convolution(nn.Conv3d):
 
     def forward(self, input: Tensor) -> Tensor:
         volume = functional.silu(input).movedim(4, 1)
-        # torch takes a lone volume of this size for too small for oneDNN, which is three times as fast.
+        # torch takes a lone volume of this size for too small for oneDNN, which is twice as fast.
         if _suits_one_dnn(volume):
             ones = (1, 1, 1)
             return torch.mkldnn_convolution(volume, self.weight, self.bias, ones, ones, ones, 1).movedim(1, 4)
